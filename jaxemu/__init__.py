@@ -1,0 +1,1 @@
+"""Fast, differentiable emulators of simulations."""

@@ -1,0 +1,1 @@
+"""Files: model archives and tables. Nothing here knows a model class."""
