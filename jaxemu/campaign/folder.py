@@ -1,0 +1,113 @@
+"""A campaign on disk.
+
+    design.npz          `names` and `theta`
+    runs/000012.npz     what run 12 returned: `output`, or one `output.NAME` for each named array
+    failed/000012.txt   why run 12 failed, beside its output if that was not finite
+    work/000012/        the log and the output file of a command
+
+Runs are numbered from 0, as the rows of the design.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxemu.io.atomic import atomic_write
+
+Output = np.ndarray | dict[str, np.ndarray]
+
+_KEY = "output"
+
+
+class Folder:
+    """The files of one campaign. Every write is atomic, so a reader never sees half a run."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.path = Path(directory).absolute()
+        self.design_file = self.path / "design.npz"
+
+    def design(self) -> tuple[tuple[str, ...], Float[np.ndarray, "n d"]]:
+        if not self.design_file.is_file():
+            raise ValueError(f"{self.path} is not a campaign: it has no {self.design_file.name}.")
+        with np.load(self.design_file) as stored:
+            return tuple(stored["names"].tolist()), stored["theta"]
+
+    def start(self, names: Sequence[str], theta: Float[np.ndarray, "n d"]) -> None:
+        """Record the design, or check that it agrees with the recorded one and add its new rows."""
+        if self.path.is_file():
+            raise ValueError(f"{self.path} is a file; a campaign needs a folder.")
+        if self.design_file.exists():
+            known_names, known = self.design()
+            if set(names) != set(known_names):
+                raise ValueError(
+                    f"The campaign in {self.path} varies {', '.join(known_names)}, not "
+                    f"{', '.join(names)}. Choose another folder."
+                )
+            names, theta = known_names, theta[:, [list(names).index(n) for n in known_names]]
+            self._require_same_rows(known, theta)
+            if len(theta) <= len(known):
+                return
+        _save(self.design_file, {"names": np.array(names), "theta": theta})
+
+    def _require_same_rows(self, known: np.ndarray, theta: np.ndarray) -> None:
+        shared = min(len(known), len(theta))
+        same = np.isclose(known[:shared], theta[:shared], rtol=1e-12, atol=0).all(axis=1)
+        if not same.all():
+            raise ValueError(
+                f"Run {same.argmin()} of the campaign in {self.path} has other parameters than "
+                "that row of this design. Append new rows to the old design, or choose another "
+                "folder."
+            )
+
+    def finished(self) -> set[int]:
+        return {int(file.stem) for file in self.path.glob("runs/[0-9]*.npz")}
+
+    def output(self, run: int) -> Output:
+        with np.load(self._file("runs", run, ".npz")) as stored:
+            if _KEY in stored:
+                return stored[_KEY]
+            return {key.removeprefix(f"{_KEY}."): stored[key] for key in stored}
+
+    def failures(self) -> dict[int, str]:
+        files = sorted(self.path.glob("failed/[0-9]*.txt"))
+        finished = self.finished()
+        return {int(f.stem): f.read_text("utf-8") for f in files if int(f.stem) not in finished}
+
+    def work(self, run: int) -> Path:
+        return self._file("work", run, "")
+
+    def record(self, run: int, outcome: Output | str) -> None:
+        """Keep what a run returned, or the text of its error."""
+        if isinstance(outcome, str):
+            with atomic_write(self._file("failed", run, ".txt")) as file:
+                file.write(outcome.encode("utf-8", "backslashreplace"))
+            return
+        named = isinstance(outcome, dict)
+        arrays = {f"{_KEY}.{k}": v for k, v in outcome.items()} if named else {_KEY: outcome}
+        flaw = _first_flaw(arrays)
+        _save(self._file("failed" if flaw else "runs", run, ".npz"), arrays)
+        if flaw:
+            self.record(run, flaw)
+        else:
+            for suffix in (".txt", ".npz"):
+                self._file("failed", run, suffix).unlink(missing_ok=True)
+
+    def _file(self, part: str, run: int, suffix: str) -> Path:
+        return self.path / part / f"{run:06d}{suffix}"
+
+
+def _first_flaw(arrays: Mapping[str, np.ndarray]) -> str | None:
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            place = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
+            return f"{name}{list(place) or ''} is {array[place]}"
+    return None
+
+
+def _save(path: Path, arrays: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        np.savez(file, **arrays)
