@@ -1,0 +1,63 @@
+"""What every fitted model shares: its record, its file and its jitted call."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxemu.io.archive import write_archive
+from jaxemu.io.stored import Info, Stored, encode
+
+
+class Model(Stored):
+    """A fitted model. `info` says how it was fitted and how well it scored."""
+
+    info: Info = eqx.field(static=True, default_factory=Info, kw_only=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model for `jaxemu.load`. If that fails, a file already at `path` is whole."""
+        arrays: dict[str, np.ndarray] = {}
+        description = encode(self, "model", arrays)
+        write_archive(path, {"kind": description["kind"], "model": description}, arrays)
+
+
+# Models keep float64 on the host, so that one model serves both precisions. Their device copies
+# live here, outside the pytree, for as long as the model does, and never hold a tracer.
+_ON_DEVICE: dict[bool, WeakKeyDictionary[Stored, tuple[Any, list[jax.Array]]]] = {
+    False: WeakKeyDictionary(),
+    True: WeakKeyDictionary(),
+}
+
+
+def call(function: Callable[..., Any], model: Stored, *arguments: Any) -> Any:
+    """`function(model, *arguments)` under jit, without copying the model to the device again."""
+    copies = _ON_DEVICE[jax.enable_x64.value]
+    if (flat := copies.get(model)) is None:
+        leaves, structure = jax.tree.flatten(model)
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            with jax.ensure_compile_time_eval():
+                leaves = [jax.device_put(_in_callers_precision(leaf)) for leaf in leaves]
+            copies[model] = structure, leaves
+        flat = structure, leaves
+    return _run(function, *flat, *arguments)
+
+
+def _in_callers_precision(leaf: Any) -> Any:
+    # A fresh array: JAX remembers one conversion for each NumPy array, whatever the precision.
+    return np.array(leaf, float_type()) if np.result_type(leaf).kind == "f" else np.array(leaf)
+
+
+def float_type() -> np.dtype:
+    """float32, or float64 where the caller has enabled it."""
+    return jnp.result_type(float)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _run(function: Callable[..., Any], structure: Any, leaves: list[jax.Array], *rest: Any) -> Any:
+    return function(jax.tree.unflatten(structure, leaves), *rest)

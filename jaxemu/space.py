@@ -1,0 +1,342 @@
+"""Named parameters, their domain, and the map to the unit cube."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxemu.io.stored import storable
+
+Parameters = Mapping[str, ArrayLike] | ArrayLike | Sequence[Any]
+Transform = str | float | None
+
+MAX_PARAMETERS = 100
+_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+
+
+@storable("range")
+@dataclasses.dataclass(frozen=True, init=False)
+class Range:
+    """The limits of one parameter.
+
+    Args:
+        low, high: The limits, which are inside the domain.
+        transform: The scale on which designs spread and emulators interpolate: "linear", "log" or
+            a power, the last two of the absolute value. With None, designs are linear and `fit`
+            chooses.
+        plus: Multiples of other parameters that are added before the limits and the transform
+            apply. `Range(-2.5, -0.4, plus={"w_0": 1})` for `w_a` limits w_0 + w_a.
+        hint: Advice added to the error for a value outside the limits.
+        unit: The parameter's unit, for reports.
+    """
+
+    low: float
+    high: float
+    transform: Transform
+    plus: tuple[tuple[str, float], ...]
+    hint: str
+    unit: str
+
+    def __init__(
+        self,
+        low: float,
+        high: float,
+        transform: Transform = None,
+        plus: Mapping[str, float] | Sequence[tuple[str, float]] = (),
+        hint: str = "",
+        unit: str = "",
+    ) -> None:
+        low, high = float(low), float(high)
+        if not (math.isfinite(low) and math.isfinite(high) and low < high):
+            raise ValueError(f"the limits must be finite, with low < high; got {low} and {high}")
+        if isinstance(transform, str) and transform not in ("linear", "log"):
+            raise ValueError(f'the transform must be "linear", "log" or a power; got {transform!r}')
+        terms = tuple((name, float(factor)) for name, factor in dict(plus).items())
+        transform = transform if isinstance(transform, str | None) else float(transform)
+        values = {"low": low, "high": high, "transform": transform, "plus": terms}
+        self.__dict__.update(values, hint=hint, unit=unit)
+        if not math.isfinite(self.power + sum(factor for _, factor in terms)):
+            raise ValueError("the transform and the factors in `plus` must be finite")
+        if self.power != 1 and not self.excludes_zero:
+            raise ValueError(f"the transform {transform!r} needs limits that exclude zero")
+
+    @property
+    def power(self) -> float:
+        """The transform as a Box-Cox power, which is 0 for the logarithm."""
+        named = {None: 1.0, "linear": 1.0, "log": 0.0}
+        return self.transform if isinstance(self.transform, float) else named[self.transform]
+
+    @property
+    def excludes_zero(self) -> bool:
+        """Whether both limits have one sign, as a logarithm or a power needs."""
+        return self.low > 0 or self.high < 0
+
+
+class _Geometry(NamedTuple):
+    low: Any
+    high: Any
+    plus: Any  # (d, d): the limited quantities are theta + plus @ theta
+    power: Any
+    slack: Any
+
+
+@jax.tree_util.register_static
+@storable("space")
+@dataclasses.dataclass(frozen=True, init=False)
+class Space:
+    """Named parameters and their domain: `Space({"a": (0, 1), "b": Range(1, 100, "log")})`.
+
+    Methods return NumPy float64 for NumPy input and JAX arrays for JAX input.
+    """
+
+    names: tuple[str, ...]
+    ranges: tuple[Range, ...]
+
+    def __init__(self, ranges: Mapping[str, Range | Sequence[float]]) -> None:
+        if not isinstance(ranges, Mapping) or not 1 <= len(ranges) <= MAX_PARAMETERS:
+            raise ValueError(
+                f"A Space takes a mapping from 1 to {MAX_PARAMETERS} names to (low, high) limits."
+            )
+        parsed = {name: _as_range(name, limits) for name, limits in ranges.items()}
+        for name, limits in parsed.items():
+            for other, _ in limits.plus:
+                if other not in parsed or parsed[other].plus:
+                    raise ValueError(
+                        f"Parameter {name}: `plus` names {other!r}, which must be another "
+                        "parameter of the space, with limits of its own alone."
+                    )
+        self.__dict__.update(names=tuple(map(str, parsed)), ranges=tuple(parsed.values()))
+
+    @property
+    def bounds(self) -> Float[np.ndarray, "d 2"]:
+        """The smallest box around the domain."""
+        low, high, plus, *_ = self._geometry
+        centre, half = (high + low) / 2, (high - low) / 2
+        shift, spread = plus @ centre, abs(plus) @ half
+        return np.stack([low - shift - spread, high - shift + spread], axis=-1)
+
+    def with_transforms(self, transforms: Mapping[str, Transform]) -> "Space":
+        """The same domain with other transforms for the named parameters."""
+        ranges = dict(zip(self.names, self.ranges, strict=True))
+        self._check_names([*self.names, *transforms])
+        return Space(
+            ranges | {n: dataclasses.replace(ranges[n], transform=t) for n, t in transforms.items()}
+        )
+
+    def stack(self, params: Parameters, check: bool = True) -> Float[Any, "*batch d"]:
+        """Parameters as one array in the order of `names`.
+
+        Raises ValueError for a wrong name or shape and, with `check`, for a concrete value
+        outside the domain.
+        """
+        names = _column_names(params)
+        theta = _as_floats(params, "Parameters") if names is None else self._join(params, names)
+        if theta.ndim == 0 or theta.shape[-1] != len(self.names):
+            raise ValueError(
+                f"Parameters must have shape (..., {len(self.names)}), in the order "
+                f"{', '.join(self.names)}; got shape {theta.shape}."
+            )
+        if check and not isinstance(theta, jax.core.Tracer):
+            self._check_inside(np.asarray(theta))
+        elif check and names is not None:
+            self._check_concrete_columns(params)
+        return theta
+
+    def contains(self, theta: Parameters) -> Bool[Any, " *batch"]:
+        """Whether each row is inside the domain. Edges are, also after rounding to float32."""
+        theta = self.stack(theta, check=False)
+        # What `stack` accepted must stay inside when JAX rounds it.
+        return self._within(theta, 3 if isinstance(theta, jax.Array) else 1).all(-1)
+
+    def guard(self, theta: Float[Array, "*batch d"]) -> Float[Array, " *batch"]:
+        """1 inside the domain and NaN outside: as a factor it also spoils the gradient."""
+        return jnp.where(self.contains(theta), 1.0, jnp.nan)
+
+    def log_prior(self, theta: Parameters) -> Float[Any, " *batch"]:
+        """The log of the uniform density on the domain, and -inf outside it."""
+        inside = self.contains(theta)
+        volume = np.log(self._geometry.high - self._geometry.low).sum()
+        return _namespace(inside).where(inside, -float(volume), -np.inf)
+
+    def sample(self, n: int, seed: int = 0) -> Float[np.ndarray, "n d"]:
+        """`n` points drawn uniformly from the domain."""
+        low, high, plus, *_ = self._geometry
+        limited = np.random.default_rng(seed).uniform(low, high, (n, len(low)))
+        return limited - limited @ plus.T
+
+    def to_unit(self, theta: Parameters) -> Float[Any, "*batch d"]:
+        """Transformed coordinates, in which the domain is the unit cube."""
+        theta = self.stack(theta, check=False)
+        geometry, limited = self._like(theta), self._shifted(theta, 1)
+        unit = (limited - geometry.low) / (geometry.high - geometry.low)
+        if not self._curved.any():
+            return unit
+        xp, (start, span, power) = _namespace(theta), self._curves(theta)
+        log = xp.log(xp.where(self._curved, limited / start, 1.0))
+        if self._geometry.power[self._curved].any():
+            log = xp.where(self._geometry.power == 0, log, xp.expm1(power * log))
+        return xp.where(self._curved, log / span, unit)
+
+    def from_unit(self, unit: Float[ArrayLike, "*batch d"]) -> Float[Any, "*batch d"]:
+        """The inverse of `to_unit`."""
+        cube = self.stack(unit, check=False)
+        xp, geometry, (start, span, power) = _namespace(cube), self._like(cube), self._curves(cube)
+        is_power = self._curved & (self._geometry.power != 0)
+        rooted = xp.log1p(xp.where(is_power, cube * span, 0.0)) / power
+        curved = start * xp.exp(xp.where(is_power, rooted, cube * span))
+        straight = geometry.low * (1 - cube) + geometry.high * cube
+        limited = xp.where(self._curved, curved, straight)
+        if xp is np:  # rounding must not carry a design's edge past its limit
+            limited = np.where(abs(cube - 0.5) <= 0.5, limited.clip(*geometry[:2]), limited)
+        return self._shifted(limited, -1)
+
+    @cached_property
+    def _geometry(self) -> _Geometry:
+        low, high, power = np.array([(r.low, r.high, r.power) for r in self.ranges]).T
+        plus = np.array([[dict(r.plus).get(n, 0.0) for n in self.names] for r in self.ranges])
+        size = np.maximum(abs(low), abs(high))
+        return _Geometry(low, high, plus, power, _FLOAT32_EPSILON * (size + 2 * abs(plus) @ size))
+
+    @cached_property
+    def _curved(self) -> Bool[np.ndarray, " d"]:
+        return self._geometry.power != 1
+
+    @cached_property
+    def _is_box(self) -> bool:
+        return not self._geometry.plus.any()
+
+    def _like(self, array: Any) -> _Geometry:
+        if isinstance(array, np.ndarray):
+            return self._geometry
+        return _Geometry(*(_constant(part, array) for part in self._geometry))
+
+    def _curves(self, like: Any) -> tuple[Any, ...]:
+        """Each transform's origin, its span and its power (1 in place of 0), safe to divide by."""
+        low, high, _, power, _ = self._geometry
+        start = np.where(self._curved, low, 1.0)
+        log = np.log(np.where(self._curved, high / start, 2.0))
+        span = np.where(power == 0, log, np.expm1(power * log))
+        return tuple(_constant(x, like) for x in (start, span, np.where(power == 0, 1.0, power)))
+
+    def _shifted(self, theta: Any, sign: int) -> Any:
+        """Add (or take away) the `plus` terms, elementwise so that no product is in TF32."""
+        for column in np.flatnonzero(self._geometry.plus.any(0)) if not self._is_box else ():
+            factors = _constant(sign * self._geometry.plus[:, column], theta)
+            theta = theta + factors * theta[..., column, None]
+        return theta
+
+    def _within(self, theta: Any, slacks: int) -> Bool[Any, "*batch d"]:
+        low, high, _, _, slack = self._geometry
+        limited = self._shifted(theta, 1)
+        above = limited >= _constant(low - slacks * slack, theta)
+        return above & (limited <= _constant(high + slacks * slack, theta))
+
+    def _check_inside(self, theta: np.ndarray) -> None:
+        within = self._within(theta, 1)
+        if within.all():
+            return
+        finite = np.isfinite(theta)
+        *row, column = np.argwhere(~(within if finite.all() else finite))[0].tolist()
+        limits = self.ranges[column]
+        terms = [name if factor == 1 else f"{factor:g} {name}" for name, factor in limits.plus]
+        value = (self._shifted(theta, 1) if finite.all() else theta)[(*row, column)]
+        place = f" (row {', '.join(map(str, row))})" if row else ""
+        raise ValueError(
+            f"{' + '.join([*terms, self.names[column]])} = {value:.7g}{place} is outside the "
+            f"range [{limits.low:.7g}, {limits.high:.7g}]. {limits.hint}".strip()
+        )
+
+    def _check_concrete_columns(self, params: Any) -> None:
+        """Beside traced values, check those that are known."""
+        known = [n for n in self.names if not isinstance(params[n], jax.core.Tracer)]
+        ranges = {
+            name: limits
+            for name, limits in zip(self.names, self.ranges, strict=True)
+            if all(n in known for n in (name, *dict(limits.plus)))
+        }
+        if ranges:
+            with jax.ensure_compile_time_eval():
+                Space(ranges).stack({name: params[name] for name in ranges})
+
+    def _check_names(self, given: Sequence[Any]) -> None:
+        for name in given:
+            if name not in self.names:
+                raise ValueError(unknown_name(name, self.names))
+        if missing := [name for name in self.names if name not in given]:
+            raise ValueError(f"Missing parameters: {', '.join(missing)}.")
+
+    def _join(self, params: Any, names: Sequence[Any]) -> Any:
+        self._check_names(names)
+        if all(type(params[name]) is float for name in self.names):
+            return np.array([params[name] for name in self.names])
+        columns = [_as_floats(params[name], f"Parameter {name}") for name in self.names]
+        try:
+            np.broadcast_shapes(*(column.shape for column in columns))
+        except ValueError:
+            shapes = ", ".join(f"{n} {c.shape}" for n, c in zip(self.names, columns, strict=True))
+            raise ValueError(f"The parameters' shapes do not broadcast: {shapes}.") from None
+        xp: Any = jnp if any(isinstance(c, jax.core.Tracer) for c in columns) else np
+        return xp.stack(xp.broadcast_arrays(*columns), axis=-1)
+
+
+def unknown_name(name: Any, known: Sequence[str]) -> str:
+    """The message for a parameter that a model does not have, with the nearest one that it has."""
+    nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5)
+    advice = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"Unknown parameter {name!r}.{advice} The parameters are {', '.join(known)}."
+
+
+def _as_range(name: Any, limits: Any) -> Range:
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"A parameter's name must be text that is not blank; got {name!r}.")
+    if isinstance(limits, Range):
+        return limits
+    try:
+        return Range(*limits)
+    except TypeError:
+        raise ValueError(f"Parameter {name}: give (low, high); got {limits!r}.") from None
+    except ValueError as error:
+        raise ValueError(f"Parameter {name}: {error}.") from None
+
+
+def _column_names(params: Any) -> Sequence[Any] | None:
+    """The names in a mapping, a data frame or a structured array; None for a plain array."""
+    if isinstance(params, np.ndarray | np.void):
+        return params.dtype.names
+    return list(params.keys()) if hasattr(params, "keys") else None
+
+
+def _as_floats(values: Any, what: str) -> Any:
+    """JAX input stays JAX, in the caller's precision; the rest becomes NumPy float64."""
+    try:
+        on_device = isinstance(values, jax.Array) or (
+            isinstance(values, list | tuple)
+            and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+        )
+        array = jnp.asarray(values) if on_device else np.asarray(values)
+    except (TypeError, ValueError):
+        raise ValueError(f"{what} must be numbers in rows of equal length.") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{what} must be real numbers; got values of type {array.dtype}.")
+    if np.ma.is_masked(values):
+        raise ValueError(f"{what} must have no masked values.")
+    wanted = jnp.result_type(float) if on_device else np.float64
+    return array if array.dtype == wanted else array.astype(wanted)
+
+
+def _namespace(array: Any) -> Any:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def _constant(values: np.ndarray, like: Any) -> Any:
+    """Per-parameter `values` in the precision and rank of `like`."""
+    if not isinstance(like, jax.Array):
+        return values
+    return np.array(values, like.dtype, ndmin=like.ndim if values.ndim == 1 else 0)
