@@ -1,0 +1,185 @@
+"""The built-in simulator: matter power spectra from CAMB (Lewis, Challinor & Lasenby 2000)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from scipy.interpolate import CubicSpline
+
+from jaxemu.cosmo.background import hubble_from_cmb
+from jaxemu.cosmo.parameters import DEFAULTS, LIMITS, Cosmology, checked
+from jaxemu.space import unknown_name
+
+Spectrum = Float[np.ndarray, "nz nk"]
+
+NEUTRINO_EV_PER_OMEGA = 93.14
+PILOT_AMPLITUDE = 2e-9
+NAMES = (*LIMITS, "log10_T_agn")
+FEEDBACK_LIMITS = (6.5, 9.5)
+MATTER = {"total": "delta_tot", "cold": "delta_nonu"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """CAMB's settings for one family of spectra."""
+
+    gravity_only: str
+    k_max: float
+    k_per_logint: int
+    T_cmb: float
+
+
+RECIPES = {
+    "halofit": Recipe("takahashi", k_max=10.0, k_per_logint=20, T_cmb=2.725),
+    "hmcode": Recipe("mead2020", k_max=35.0, k_per_logint=0, T_cmb=2.7255),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class CambSimulator:
+    """A picklable function from named parameters to one run's spectra.
+
+    It returns the nonlinear "power" and the "linear" one, each (nz, nk) in Mpc^3, with "k", "z"
+    and the run's "A_s", "sigma_8" and "h".
+
+    The parameters are omega_m, omega_b, n_s and one of sigma_8 and A_s. Without h, it follows
+    from the CMB's acoustic scale. w_0, w_a and omega_nu (three equal masses) default to -1, 0, 0.
+
+    Args:
+        k: wavenumbers in 1/Mpc, in any order.
+        z: redshifts, in any order.
+        recipe: "halofit" (Takahashi et al. 2012) or "hmcode" (Mead et al. 2021), which adds
+            feedback if the parameters hold log10_T_agn.
+        matter: "total", or "cold" for dark matter and baryons. sigma_8 is always the total's.
+        fixed: values of parameters that the calls leave out; h may be "cmb".
+    """
+
+    k: Float[np.ndarray, " nk"]
+    z: Float[np.ndarray, " nz"]
+    recipe: Literal["halofit", "hmcode"] = "halofit"
+    matter: Literal["total", "cold"] = "total"
+    fixed: Mapping[str, float | str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, allowed in {"recipe": RECIPES, "matter": MATTER}.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {list(allowed)}.")
+        k, z = (np.array(axis, dtype=float, ndmin=1) for axis in (self.k, self.z))
+        if k.ndim > 1 or not k.size or not np.all(np.isfinite(k) & (k >= 5e-5)):
+            raise ValueError("k must be a list of wavenumbers of at least 5e-5 /Mpc.")
+        if z.ndim > 1 or not z.size or not np.all(np.isfinite(z) & (z >= 0)):
+            raise ValueError("z must be a list of redshifts of at least 0.")
+        object.__setattr__(self, "k", k)
+        object.__setattr__(self, "z", z)
+
+    def __call__(self, params: Mapping[str, float]) -> dict[str, np.ndarray]:
+        values = self.complete(params)
+        free = {name: values[name] for name in ("sigma_8", "A_s", "log10_T_agn") if name in values}
+        return self.transfer(params).spectra(values["n_s"], **free)
+
+    def transfer(self, params: Mapping[str, float]) -> "Transfer":
+        """Solve the Boltzmann equations, the slow step, once for any amplitude, tilt and AGN."""
+        import camb
+
+        p, recipe = self.complete(params), RECIPES[self.recipe]
+        settings = camb.set_params(
+            H0=100 * p["h"],
+            ombh2=p["omega_b"],
+            omch2=p["omega_m"] - p["omega_b"] - p["omega_nu"],
+            mnu=NEUTRINO_EV_PER_OMEGA * p["omega_nu"],
+            num_massive_neutrinos=3 if p["omega_nu"] else 0,
+            nnu=3.044,
+            TCMB=recipe.T_cmb,
+            w=p["w_0"],
+            wa=p["w_a"],
+            dark_energy_model="ppf",  # crosses w = -1, and is much faster than the fluid at high k
+            WantCls=False,
+        )
+        # CAMB's own neutrino density differs slightly from m / 93.14 eV; omega_m stays exact.
+        settings.omch2 = p["omega_m"] - p["omega_b"] - settings.omnuh2
+        settings.set_matter_power(
+            redshifts=_solved_redshifts(self.z)[::-1].tolist(),
+            kmax=max(recipe.k_max, self.k.max()),
+            k_per_logint=recipe.k_per_logint,
+            nonlinear=False,
+            silent=True,
+        )
+        return Transfer(self, camb.get_results(settings))
+
+    def complete(self, params: Mapping[str, float]) -> dict[str, float]:
+        """All of one run's parameters; ValueError for a wrong name or an unphysical value."""
+        if twice := [name for name in params if name in self.fixed]:
+            raise ValueError(f"{', '.join(twice)} cannot be both varied and fixed.")
+        p: dict[str, Any] = {"h": "cmb", **DEFAULTS, **self.fixed, **params}
+        if unknown := [name for name in p if name not in NAMES]:
+            raise ValueError(unknown_name(unknown[0], NAMES))
+        if "log10_T_agn" in p:
+            if self.recipe != "hmcode":
+                raise ValueError('Halofit has no feedback: log10_T_agn needs recipe="hmcode".')
+            checked("log10_T_agn", p["log10_T_agn"], *FEEDBACK_LIMITS)
+        cosmology = {name: value for name, value in p.items() if name in LIMITS}
+        derived = p["h"] == "cmb"
+        Cosmology.of(cosmology | {"h": 0.7} if derived else cosmology, spectrum=True)
+        if derived:
+            if p["w_a"]:
+                raise ValueError("The acoustic scale gives h only for w_a = 0; give h itself.")
+            with jax.enable_x64():
+                p["h"] = hubble_from_cmb(p["omega_m"], p["omega_b"], p["w_0"])
+        return {name: float(value) for name, value in p.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """One cosmology's transfer functions, from which each further spectrum takes milliseconds."""
+
+    simulator: CambSimulator
+    results: Any
+
+    def spectra(
+        self,
+        n_s: float,
+        sigma_8: float | None = None,
+        A_s: float = PILOT_AMPLITUDE,
+        log10_T_agn: float | None = None,
+    ) -> dict[str, np.ndarray]:
+        """What the simulator returns; sigma_8, if given, sets the amplitude."""
+        import camb
+
+        results = self.results
+        results.power_spectra_from_transfer(camb.InitialPowerLaw(As=A_s, ns=n_s), silent=True)
+        if sigma_8 is not None:
+            A_s *= (sigma_8 / results.get_sigma8_0()) ** 2
+            results.power_spectra_from_transfer(camb.InitialPowerLaw(As=A_s, ns=n_s), silent=True)
+
+        model = results.Params.NonLinearModel
+        if log10_T_agn is None:
+            model.set_params(RECIPES[self.simulator.recipe].gravity_only)
+        else:
+            model.set_params("mead2020_feedback", HMCode_logT_AGN=log10_T_agn)
+        model.Min_kh_nonlinear = 1e-5  # the default leaves a step at 0.005 h/Mpc
+        results.Params.NonLinear = camb.model.NonLinear_pk
+        return {
+            "linear": self._on_grid(nonlinear=False),
+            "power": self._on_grid(nonlinear=True),
+            "k": self.simulator.k,
+            "z": self.simulator.z,
+            "A_s": np.asarray(A_s),
+            "sigma_8": np.asarray(results.get_sigma8_0()),
+            "h": np.asarray(results.Params.H0 / 100),
+        }
+
+    def _on_grid(self, nonlinear: bool) -> Spectrum:
+        k, z, matter = self.simulator.k, self.simulator.z, MATTER[self.simulator.matter]
+        nodes, _, power = self.results.get_linear_matter_power_spectrum(
+            matter, matter, hubble_units=False, k_hunit=False, nonlinear=nonlinear
+        )
+        rows = np.searchsorted(_solved_redshifts(z), z)
+        return np.exp(CubicSpline(np.log(nodes), np.log(power[rows]), axis=1)(np.log(k)))
+
+
+def _solved_redshifts(z: np.ndarray) -> np.ndarray:
+    """Ascending, without repeats, and with z = 0, where sigma_8 is defined."""
+    return np.union1d(z, 0.0)
