@@ -1,0 +1,41 @@
+"""Quadrature rules and roots that the physics shares."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+def gauss_legendre(n: int) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
+    """Nodes and weights on [0, 1], in the caller's precision."""
+    nodes, weights = np.polynomial.legendre.leggauss(n)
+    return jnp.asarray((nodes + 1) / 2, float), jnp.asarray(weights / 2, float)
+
+
+def wavenumber_grid(n: int = 192) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
+    """k from 1e-4 to 1e5 /Mpc, densest among the baryon wiggles, and weights for d ln k."""
+    centre, width = np.log(0.2), 1.5
+    ends = np.arcsinh((np.log([1e-4, 1e5]) - centre) / width)
+    t, step = np.linspace(*ends, n, retstep=True)
+    k = np.exp(centre + width * np.sinh(t))
+    return jnp.asarray(k, float), jnp.asarray(width * np.cosh(t) * step, float)
+
+
+def newton(
+    residual: Callable[[Array], Array], guess: Array, steps: int, max_step: float
+) -> Float[Array, "*shape"]:
+    """Roots of an elementwise, monotonic `residual`, with implicit derivatives of every order."""
+
+    def solve(function: Callable[[Array], Array], start: Array) -> Array:
+        def step(_: int, x: Array) -> Array:
+            value, slope = jax.jvp(function, (x,), (jnp.ones_like(x),))
+            return x - jnp.clip(value / slope, -max_step, max_step)
+
+        return jax.lax.fori_loop(0, steps, step, start)
+
+    def divide_by_slope(linear: Callable[[Array], Array], y: Array) -> Array:
+        return y / linear(jnp.ones_like(y))
+
+    return jax.lax.custom_root(residual, guess, solve, divide_by_slope)

@@ -1,0 +1,69 @@
+"""The rms of the linear density field in spheres."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxemu.cosmo.numerics import wavenumber_grid
+from jaxemu.cosmo.parameters import as_floats, checked
+from jaxemu.precision import einsum
+
+RADIUS_LIMITS = (0.01, 200.0)  # in Mpc: what the wavenumber grid resolves
+
+
+def sigma_from_table(k: ArrayLike, power: ArrayLike, radius: ArrayLike) -> Float[Array, "*shape"]:
+    """sigma(R) of any spectrum (..., len(k)) in Mpc^3; k in 1/Mpc and R in Mpc, R's axes last."""
+    return _sigma_from_table(*checked_table(k, power), checked("radius", radius, *RADIUS_LIMITS))
+
+
+@jax.jit
+def _sigma_from_table(k: Array, power: Array, radius: Array) -> Array:
+    return jnp.sqrt(variance(dimensionless_on_grid(k, power), radius))
+
+
+def variance(on_grid: Float[Array, "*z grid"], radius: Array) -> Float[Array, "*z_radius"]:
+    """sigma^2(R) from Delta^2 on `wavenumber_grid()`."""
+    k, weights = wavenumber_grid()
+    window = _top_hat_squared(k * jnp.reshape(radius, (-1, 1)))
+    result = einsum("...k,rk->...r", on_grid * weights, window)
+    return result.reshape(on_grid.shape[:-1] + jnp.shape(radius))
+
+
+def _top_hat_squared(x: Array) -> Array:
+    """W^2(x). Oscillations too fast for the grid fade into their mean, so that none is aliased."""
+    small = x < 0.5
+    s = jnp.where(small, x, 0.5) ** 2
+    series = 1 - s / 10 * (1 - s / 28 * (1 - s / 54 * (1 - s / 88 * (1 - s / 130))))
+    x = jnp.where(small, 0.5, x)
+    inverse = 1 / x
+    exact = (jnp.sin(x) * inverse - jnp.cos(x)) ** 2
+    mean = (1 + inverse**2) / 2
+    resolved = jnp.exp(-((jnp.minimum(x, 50.0) / 14) ** 6))
+    return jnp.where(small, series**2, 9 * inverse**4 * (resolved * exact + (1 - resolved) * mean))
+
+
+def dimensionless_on_grid(k: Array, power: Float[Array, "*z k"]) -> Float[Array, "*z grid"]:
+    """Delta^2 on `wavenumber_grid()`: straight lines in log-log, continued beyond the table."""
+    ln_k, ln_grid = jnp.log(k), jnp.log(wavenumber_grid()[0])
+    table = jnp.log(power) + 3 * ln_k - jnp.log(2 * jnp.pi**2)
+    left = jnp.clip(jnp.searchsorted(ln_k, ln_grid, method="compare_all") - 1, 0, len(k) - 2)
+    fraction = (ln_grid - ln_k[left]) / (ln_k[left + 1] - ln_k[left])
+    return jnp.exp(table[..., left] + fraction * (table[..., left + 1] - table[..., left]))
+
+
+def checked_table(k: ArrayLike, power: ArrayLike) -> tuple[Any, Any]:
+    """A tabulated spectrum as floats, refused unless k increases and the power is positive."""
+    wavenumbers, values = checked("k", k, 1e-7, 1e6), as_floats("the spectrum", power)
+    if wavenumbers.ndim != 1 or len(wavenumbers) < 2 or values.shape[-1:] != wavenumbers.shape:
+        raise ValueError(
+            f"k must be a vector along the spectrum's last axis: k has shape {wavenumbers.shape} "
+            f"and the spectrum {values.shape}"
+        )
+    if isinstance(wavenumbers, np.ndarray) and not (np.diff(wavenumbers) > 0).all():
+        raise ValueError("k must increase")
+    if isinstance(values, np.ndarray) and not (np.isfinite(values) & (values > 0)).all():
+        raise ValueError("the spectrum must be positive and finite")
+    return wavenumbers, values
