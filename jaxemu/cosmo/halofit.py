@@ -54,13 +54,19 @@ def boost(
     linear: Float[Array, "*z k"],
     on_grid: Float[Array, "*z grid"],
     evolving_w: bool = False,
+    concentration: Float[Array, "*z"] | float = 1.0,
 ) -> Float[Array, "*z k"]:
-    """P_nonlinear / P_linear, given the linear Delta^2 at `k` and on `wavenumber_grid()`."""
+    """P_nonlinear / P_linear, given the linear Delta^2 at `k` and on `wavenumber_grid()`.
+
+    `concentration` scales halo concentrations. The fit's coefficient c goes as its inverse square
+    root, the round exponent that the Mira-Titan simulations suggest.
+    """
     ln_radius, n, curvature = (x[..., None] for x in nonlinear_scale(on_grid))
     ln_y = jnp.log(k) + ln_radius
     neutrinos = cosmology.omega_nu / cosmology.omega_m
     matter, dark = (x[..., None] for x in _densities(cosmology, z, evolving_w))
-    one_halo = _one_halo(ln_y, n, curvature, matter, dark) * (1 + 0.977 * neutrinos)
+    ln_size = -0.5 * jnp.log(concentration)[..., None]
+    one_halo = _one_halo(ln_y, n, curvature, matter, dark, ln_size) * (1 + 0.977 * neutrinos)
 
     alpha = abs(6.0835 + 1.3373 * n - 0.1959 * n**2 - 5.5274 * curvature)
     beta = 2.0379 - 0.7354 * n + 0.3157 * n**2 + 1.2490 * n**3 + 0.3980 * n**4 - 0.1682 * curvature
@@ -102,7 +108,9 @@ def _densities(cosmology: Cosmology, z: Array, evolving_w: bool) -> tuple[Array,
     return matter, (1 - matter - cosmology.omega_r * (1 + z) ** 4 / total) * (1 + w)
 
 
-def _one_halo(ln_y: Array, n: Array, curvature: Array, matter: Array, dark: Array) -> Array:
+def _one_halo(
+    ln_y: Array, n: Array, curvature: Array, matter: Array, dark: Array, ln_size: Array
+) -> Array:
     """Delta^2_H (Eqs. A3 and A6-A14), in logarithms to stay within float32."""
     ln_10 = jnp.log(10.0)
     a = 1.5222 + 2.8553 * n + 2.3706 * n**2 + 0.9903 * n**3 + 0.2250 * n**4
@@ -113,6 +121,6 @@ def _one_halo(ln_y: Array, n: Array, curvature: Array, matter: Array, dark: Arra
     nu = 5.2105 + 3.6902 * n
     f1, f2, ln_f3 = matter**-0.0307, matter**-0.0585, 0.0743 * jnp.log(matter)
     denominator = jnp.logaddexp(
-        jax.nn.softplus(ln_10 * b + f2 * ln_y), (3 - gamma) * (ln_10 * c + ln_f3 + ln_y)
+        jax.nn.softplus(ln_10 * b + f2 * ln_y), (3 - gamma) * (ln_10 * c + ln_f3 + ln_y + ln_size)
     )
     return jnp.exp(ln_10 * a + 3 * f1 * ln_y - denominator) * jax.nn.sigmoid(2 * ln_y - ln_10 * nu)
