@@ -1,0 +1,26 @@
+"""Where to run the simulator: space-filling designs, and the next runs for a fitted emulator."""
+
+from jaxemu.design.criteria import (
+    AverageDistance,
+    Criterion,
+    Maximin,
+    Projection,
+    smallest_distance,
+)
+from jaxemu.design.generation import generate
+from jaxemu.design.hypercubes import is_latin_hypercube, is_orthogonal_array, is_symmetric
+from jaxemu.design.kriging import Entropy, IntegratedError
+
+__all__ = [
+    "AverageDistance",
+    "Criterion",
+    "Entropy",
+    "IntegratedError",
+    "Maximin",
+    "Projection",
+    "generate",
+    "is_latin_hypercube",
+    "is_orthogonal_array",
+    "is_symmetric",
+    "smallest_distance",
+]
