@@ -1,0 +1,127 @@
+"""The named arrays in a NumPy, HDF5, FITS or ECSV file, each read when it is asked for."""
+
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    load: Callable[[], np.ndarray]
+
+
+def entries(path: Path) -> list[Entry] | None:
+    """The file's arrays, with each field of a record as its own; None if it is plain text."""
+    with path.open("rb") as file:
+        start = file.read(1024)
+    readers = [
+        (start.startswith(b"PK"), _npz),
+        (start.startswith(b"\x93NUMPY"), _npy),
+        (b"\x89HDF\r\n" in start, _hdf5),
+        (start.startswith(b"SIMPLE  ="), _fits),
+        (b"# %ECSV" in start[:12], _ecsv),
+    ]
+    for matches, reader in readers:
+        if matches:
+            with naming_failures(path):
+                return [field for entry in reader(path) for field in _fields(entry)]
+    return None
+
+
+@contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    damage = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, TypeError, ValueError)
+    try:
+        yield
+    except damage as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+
+
+def _fields(entry: Entry) -> Iterator[Entry]:
+    if entry.dtype.names is None:
+        yield entry
+    for name in entry.dtype.names or ():
+        dtype = entry.dtype[name]
+        load = partial(lambda name: entry.load()[name], name)
+        yield Entry(name, entry.shape + dtype.shape, dtype.base, load)
+
+
+def _held(name: str, values: Any) -> Entry:
+    array: np.ndarray = np.ma.asarray(values)
+    if np.ma.is_masked(array) and array.dtype.kind in "fiu":
+        array = np.ma.filled(array.astype(float), np.nan)
+    plain = np.asarray(array)
+    return Entry(name, plain.shape, plain.dtype, lambda: plain)
+
+
+def _npy(path: Path) -> Iterator[Entry]:
+    array = np.load(path, mmap_mode="r")
+    yield Entry("", array.shape, array.dtype, lambda: np.load(path))
+
+
+def _npz(path: Path) -> Iterator[Entry]:
+    def load(name: str) -> np.ndarray:
+        with np.load(path) as arrays:
+            return arrays[name]
+
+    with zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+        if not members:
+            raise ValueError("it is a zip file with no NumPy arrays. Save a spreadsheet as CSV.")
+        for member in members:
+            with archive.open(member) as file:
+                major, _ = np.lib.format.read_magic(file)
+                header = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")
+                shape, _, dtype = header(file)
+            name = member.removesuffix(".npy")
+            yield Entry(name, shape, dtype, partial(load, name))
+
+
+def _hdf5(path: Path) -> list[Entry]:
+    import h5py
+
+    def load(name: str) -> np.ndarray:
+        with h5py.File(path) as file:
+            return np.asarray(file[name][()])
+
+    found: list[Entry] = []
+
+    def visit(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset) and node.shape is not None:
+            found.append(Entry(name, node.shape, node.dtype, partial(load, name)))
+
+    with h5py.File(path) as file:
+        file.visititems(visit)
+    return found
+
+
+def _fits(path: Path) -> Iterator[Entry]:
+    from astropy.io import fits
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "File may have been truncated")
+        try:
+            with fits.open(path, memmap=False) as units:
+                for unit in units:
+                    if isinstance(unit, fits.BinTableHDU | fits.TableHDU):
+                        yield from (_held(name, unit.data[name]) for name in unit.columns.names)
+                    elif unit.data is not None:
+                        yield _held("" if unit.name == "PRIMARY" else unit.name, unit.data)
+        except UserWarning as warning:
+            raise ValueError(warning) from None
+
+
+def _ecsv(path: Path) -> Iterator[Entry]:
+    from astropy.table import Table
+
+    table = Table.read(path.read_text("utf-8-sig").splitlines(), format="ascii.ecsv")
+    return (_held(name, table[name]) for name in table.colnames)

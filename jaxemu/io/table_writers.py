@@ -1,0 +1,181 @@
+"""Write tables block by block, so that a table need not fit in memory."""
+
+import csv
+import io
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxemu.io.atomic import atomic_write
+
+Block = Mapping[str, np.ndarray]
+_Writer = Callable[[BinaryIO, Block, Iterable[Block], Block], None]
+
+
+def write_table(path: str | os.PathLike[str], columns: Block) -> None:
+    """Write named columns, atomically, in the format that the file's suffix names."""
+    write_blocks(path, [columns])
+
+
+def write_blocks(
+    path: str | os.PathLike[str], blocks: Iterable[Block], axes: Block | None = None
+) -> None:
+    """Write blocks of rows as one table.
+
+    A column may have any trailing shape; text formats spread it over columns `name[i,j]`. `axes`
+    are small arrays that belong to no row: text formats keep them in comments.
+    """
+    write, rest = writer_for(path), iter(blocks)
+    first = next(rest)
+    with atomic_write(path) as file:
+        write(file, first, chain([first], rest), axes or {})
+
+
+def writer_for(path: str | os.PathLike[str]) -> _Writer:
+    suffix = Path(path).suffix.lower()
+    if suffix not in _WRITERS:
+        raise ValueError(f"Cannot tell the format of {path}: end it in {', '.join(_WRITERS)}.")
+    return _WRITERS[suffix]
+
+
+def csv_lines(first: Block, blocks: Iterable[Block], axes: Block) -> Iterator[str]:
+    return chain(_comments(axes), [_header(first, ",")], _rows(blocks, ","))
+
+
+def _flat_names(block: Block) -> list[str]:
+    return [
+        name + (str(list(place)).replace(" ", "") if place else "")
+        for name, values in block.items()
+        for place in np.ndindex(values.shape[1:])
+    ]
+
+
+def _header(block: Block, delimiter: str) -> str:
+    names, line = _flat_names(block), io.StringIO()
+    if any("\n" in name or "\r" in name for name in names):
+        raise ValueError("A column's name in a text table cannot hold a line break.")
+    # Unquoted, a leading # would be taken for the mark of a comment.
+    quoting: Any = csv.QUOTE_ALL if names[0].startswith("#") else csv.QUOTE_MINIMAL
+    csv.writer(line, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerow(names)
+    return line.getvalue()
+
+
+def _comments(axes: Block) -> list[str]:
+    return [f"# {name} = {np.ravel(values).tolist()}\n" for name, values in axes.items()]
+
+
+def _rows(blocks: Iterable[Block], delimiter: str) -> Iterator[str]:
+    for block in blocks:
+        flat = [values.reshape(len(values), -1) for values in block.values()]
+        # Each format is the shortest that gives the same number back.
+        kinds = {np.dtype(np.float32): "%.9g", np.dtype(int): "%d"}
+        formats = [kinds.get(part.dtype, "%r") for part in flat for _ in range(part.shape[1])]
+        template = delimiter.join(formats) + "\n"
+        yield from (template % tuple(row.tolist()) for row in np.hstack(flat))
+
+
+def _csv(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+    file.writelines(map(str.encode, csv_lines(first, blocks, axes)))
+
+
+def _whitespace(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+    lines = chain(_comments(axes), ["# " + _header(first, " ")], _rows(blocks, " "))
+    file.writelines(map(str.encode, lines))
+
+
+def _ecsv(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+    from astropy.table import Table
+
+    names, head = _flat_names(first), io.StringIO()
+    meta = {name: np.ravel(values).tolist() for name, values in axes.items()}
+    Table(names=names, dtype=[float] * len(names), meta=meta).write(head, format="ascii.ecsv")
+    file.writelines(map(str.encode, chain([head.getvalue()], _rows(blocks, " "))))
+
+
+def _hdf5(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+    import h5py
+
+    with h5py.File(file, "w") as output:
+        output.update(axes)
+        for name, values in first.items():
+            shape = values.shape[1:]
+            chunks = (max(1, min(len(values), 2**17 // values[0].size)), *shape)
+            output.create_dataset(
+                name, (0, *shape), values.dtype, maxshape=(None, *shape), chunks=chunks
+            )
+        for block in blocks:
+            for name, values in block.items():
+                output[name].resize(len(output[name]) + len(values), axis=0)
+                output[name][-len(values) :] = values
+
+
+def _npz(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+    """A zip file takes one member at a time, so the columns wait in files beside it."""
+    with ExitStack() as stack:
+        folder = Path(file.name).parent
+        spools = {name: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for name in first}
+        rows = 0
+        for block in blocks:
+            rows += _length(block)
+            for name, values in block.items():
+                spools[name].write(np.ascontiguousarray(values).data)
+        archive = stack.enter_context(zipfile.ZipFile(file, "w"))
+        for name, values in axes.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.lib.format.write_array(member, np.asarray(values))
+        for name, values in first.items():
+            shape = (rows, *values.shape[1:])
+            header = {"descr": values.dtype.str, "fortran_order": False, "shape": shape}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                spools[name].seek(0)
+                shutil.copyfileobj(spools[name], member, 2**20)
+            spools[name].close()
+
+
+def _fits(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+    """A binary table is a header and then big-endian records; the header is written again last."""
+    from astropy.io import fits
+
+    if odd := [name for name in first if not name.isascii()]:
+        raise ValueError(f"FITS has no column name for {odd[0]!r}. Choose another format.")
+    record = np.dtype([(n, v.dtype.newbyteorder(">"), v.shape[1:]) for n, v in first.items()])
+    header = fits.BinTableHDU(np.zeros(1, record)).header
+    header["NAXIS2"] = 0
+    images = [fits.ImageHDU(np.atleast_1d(values), name=name) for name, values in axes.items()]
+    front = io.BytesIO()
+    fits.HDUList([fits.PrimaryHDU(), *images]).writeto(front)
+    file.write(front.getvalue() + header.tostring().encode())
+    for block in blocks:
+        records = np.empty(_length(block), record)
+        for name, values in block.items():
+            records[name] = values
+        file.write(records.tobytes())
+        header["NAXIS2"] += len(records)
+    file.write(bytes(-file.tell() % 2880))
+    file.seek(len(front.getvalue()))
+    file.write(header.tostring().encode())
+
+
+def _length(block: Block) -> int:
+    return len(next(iter(block.values())))
+
+
+_WRITERS: dict[str, _Writer] = {
+    ".csv": _csv,
+    ".txt": _whitespace,
+    ".dat": _whitespace,
+    ".ecsv": _ecsv,
+    ".fits": _fits,
+    ".h5": _hdf5,
+    ".hdf5": _hdf5,
+    ".npz": _npz,
+}

@@ -1,0 +1,165 @@
+import h5py
+import numpy as np
+import pytest
+from astropy.io import fits
+from astropy.table import Table as AstropyTable
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxemu.io.table_writers import write_blocks, write_table
+from jaxemu.io.tables import Table, read_design, read_output
+
+NAMES = ("omega_m", "w_0")
+THETA = np.array([[0.12, -1.25], [0.135, -1.0], [0.15, -0.75]])
+COLUMNS = dict(zip(NAMES, THETA.T, strict=True))
+PLAIN = "omega_m,w_0\n0.12,-1.25\n0.135,-1.0\n0.15,-0.75\n"
+SUFFIXES = [".csv", ".txt", ".ecsv", ".fits", ".h5", ".npz"]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, encoding="utf-8"):
+        path = tmp_path / "table.csv"
+        path.write_bytes(text.encode(encoding))
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        "\ufeff" + PLAIN,
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace(",", ";"),
+        PLAIN.replace(",", ";").replace(".", ","),
+        PLAIN.replace(",", "\t"),
+        PLAIN.replace(",", " , "),
+        PLAIN.upper(),
+        PLAIN.replace("\n", "\n\n,\n"),
+        PLAIN.replace("\n", ",\n"),
+        PLAIN.replace("-", "\N{MINUS SIGN}"),
+        PLAIN.replace("0.12", "1.2D-1"),
+        "Design for omega_m, 2009\n" + PLAIN,
+        "2009,\n" + PLAIN,
+        "sep=;\n" + PLAIN.replace(",", ";"),
+        "# a note\n# " + PLAIN.replace(",", "   ") + "# the end\n",
+        "# omega_m,w_0\n# [1] [1]\n0.12 -1.25\n0.135 -1.0\n0.15 -0.75",
+        '"omega_m","w_0"\n"0,12","-1,25"\n"0,135","-1"\n"0,15","-0,75"\n',
+        ',w_0,note,omega_m\n0,-1.25,low,0.12\n1,-1,,0.135\n2,-.75,"a, b",15e-2\n',
+    ],
+)
+def test_a_design_as_people_save_it(saved, text):
+    np.testing.assert_array_equal(read_design(saved(text), NAMES), THETA)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no rows"),
+        ("omega_m,w_0\n", "no rows"),
+        (PLAIN.partition("\n")[2], "no header"),
+        (PLAIN.replace("w_0", "w0"), "no column 'w_0'. If 'w0'"),
+        (PLAIN.replace("omega", "Omega"), "If 'Omega_m' is the same quantity"),
+        (PLAIN.replace("0.12", "O.12"), "line 2, column omega_m: 'O.12' is not a number"),
+        (PLAIN.replace("0.12,-1.25", "n/a,n/a"), "line 2"),
+        (PLAIN.replace("-1.0", ""), "line 3, column w_0: an empty cell"),
+        (PLAIN.replace("0.135,", ""), "line 3: expected 2 cells and found 1"),
+        (PLAIN + "Made by a script\n", "line 5"),
+        ("omega_m,w_0,W_0,w_0\n1,2,3,4\n", "2 columns called w_0"),
+        ("omega_m;w_0\n1,250;2\n1,500;3\n", "decimals or thousands"),
+    ],
+)
+def test_an_unclear_table_names_the_cause(saved, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_design(saved(text), NAMES)
+
+
+def test_other_encodings_are_named(saved):
+    with pytest.raises(ValueError, match="UTF-8"):
+        read_design(saved(PLAIN, "utf-16"), NAMES)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_each_format_gives_back_every_bit_and_any_name(tmp_path, suffix):
+    names = ["<b>x; rm", "a,b", "file"]
+    theta = np.random.default_rng(0).normal(size=(5, 3)) * [1e-9, 1, 1e15]
+    write_table(path := tmp_path / f"design{suffix}", dict(zip(names, theta.T, strict=True)))
+    np.testing.assert_array_equal(read_design(path, names[::-1]), theta[:, ::-1])
+
+
+@given(
+    st.lists(st.floats(allow_nan=False), min_size=1, max_size=6),
+    st.integers(1, 3),
+    st.sampled_from(SUFFIXES[:2]),
+)
+def test_any_small_text_table_survives(tmp_path_factory, values, width, suffix):
+    path = tmp_path_factory.mktemp("any") / f"design{suffix}"
+    columns = {f"p {i}": np.array(values) for i in range(width)}
+    write_table(path, columns)
+    assert read_design(path, list(columns)).T.tolist() == [values] * width
+
+
+def test_tables_that_other_libraries_wrote(tmp_path):
+    table = AstropyTable(COLUMNS)
+    table.write(tmp_path / "a.fits")
+    table.write(tmp_path / "b.ecsv")
+    table.write(tmp_path / "c.hdf5", path="data")
+    np.save(tmp_path / "d.npy", table.as_array())
+    np.savez(tmp_path / "e.npz", names=NAMES[::-1], theta=THETA[:, ::-1], unread=np.array([{}]))
+    np.savetxt(tmp_path / "f.dat", THETA, header=" ".join(NAMES))
+    for path in tmp_path.iterdir():
+        np.testing.assert_array_equal(read_design(path, NAMES), THETA)
+
+
+def test_blocks_are_read_by_other_libraries(tmp_path):
+    y, k = np.arange(30, dtype=np.float32).reshape(5, 2, 3) / 7, np.array([0.1, 0.2, 0.3])
+    for suffix in SUFFIXES:
+        blocks = ({"a": np.arange(5.0)[rows], "y": y[rows]} for rows in (slice(2), slice(2, 5)))
+        write_blocks(tmp_path / f"t{suffix}", blocks, {"k": k})
+    with np.load(tmp_path / "t.npz") as npz, h5py.File(tmp_path / "t.h5") as hdf5:
+        for file in (npz, hdf5):
+            np.testing.assert_array_equal(file["y"], y)
+            np.testing.assert_array_equal(file["k"], k)
+    np.testing.assert_array_equal(fits.getdata(tmp_path / "t.fits", -1)["y"], y)
+    np.testing.assert_array_equal(fits.getdata(tmp_path / "t.fits", "k"), k)
+    np.testing.assert_array_equal(np.loadtxt(tmp_path / "t.txt", "f4")[:, 1:], y.reshape(5, 6))
+    ecsv = AstropyTable.read(tmp_path / "t.ecsv")
+    np.testing.assert_array_equal(np.float32(ecsv["y[1,2]"]), y[:, 1, 2])
+    assert ecsv.meta["k"] == k.tolist()
+
+
+@pytest.mark.parametrize("suffix", [".fits", ".h5", ".npz"])
+def test_a_file_cut_short_is_named(tmp_path, suffix):
+    write_table(path := tmp_path / f"t{suffix}", {name: np.ones(2000) for name in NAMES})
+    path.write_bytes(path.read_bytes()[:-9000])
+    with pytest.raises(ValueError, match="cannot be read"):
+        read_design(path, NAMES)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("3.5\n", [3.5]),
+        ("1 2 3\n", [1, 2, 3]),
+        ("Finished in good time\n1\n2\n", [1, 2]),
+        ("# from the first run\n1 2\n3 4\n", [[1, 2], [3, 4]]),
+        ("# a run\n# k P\n1 2\n3 4\n", {"k": [1, 3], "P": [2, 4]}),
+        ("run,0.1,0.2\n0,5,6\n1,7,8\n", {"run": [0, 1], "0.1": [5, 7], "0.2": [6, 8]}),
+    ],
+)
+def test_the_output_of_one_run(saved, text, expected):
+    output = read_output(saved(text))
+    if "Finished" in text:
+        (output,) = output.values()
+    np.testing.assert_equal(output, expected)
+
+
+@pytest.mark.reference
+def test_the_published_mfbox_file(reference):
+    table = Table(reference / "mfbox" / "as_published_24_runs.hdf5")
+    tidy = np.load(reference / "mfbox" / "mfbox.npz")
+    np.testing.assert_allclose(table.design(table.listed), tidy["theta"])
+    np.testing.assert_allclose(table["powerspecs"], tidy["y"], rtol=1e-6)
