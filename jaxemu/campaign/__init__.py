@@ -1,6 +1,7 @@
 """Run a simulator over a design, keep each result as it ends, and resume after any stop."""
 
-from jaxemu.campaign.driver import run
-from jaxemu.campaign.results import Results, collect
+from jaxemu.campaign.driver import JobArray, export, run
+from jaxemu.campaign.files import gather
+from jaxemu.campaign.results import FailedRunsWarning, Results, collect
 
-__all__ = ["Results", "collect", "run"]
+__all__ = ["FailedRunsWarning", "JobArray", "Results", "collect", "export", "gather", "run"]

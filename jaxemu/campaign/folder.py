@@ -4,6 +4,7 @@
     runs/000012.npz     what run 12 returned: `output`, or one `output.NAME` for each named array
     failed/000012.txt   why run 12 failed, beside its output if that was not finite
     work/000012/        the log and the output file of a command
+    job.sh              for a job array, the script that does one run
 
 Runs are numbered from 0, as the rows of the design.
 """
@@ -11,16 +12,25 @@ Runs are numbered from 0, as the rows of the design.
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxemu.io.atomic import atomic_write
+from jaxemu.io.binary_tables import naming_failures
 
 Output = np.ndarray | dict[str, np.ndarray]
 
 _KEY = "output"
+
+
+class Task(NamedTuple):
+    """A row of the design, with the folder in which a command may leave its files."""
+
+    run: int
+    params: dict[str, float]
+    work: Path
 
 
 class Folder:
@@ -47,10 +57,11 @@ class Folder:
                     f"The campaign in {self.path} varies {', '.join(known_names)}, not "
                     f"{', '.join(names)}. Choose another folder."
                 )
-            names, theta = known_names, theta[:, [list(names).index(n) for n in known_names]]
+            known = known[:, [known_names.index(name) for name in names]]
             self._require_same_rows(known, theta)
-            if len(theta) <= len(known):
+            if len(theta) <= len(known) and tuple(names) == known_names:
                 return
+            theta = np.concatenate([known, theta[len(known) :]])
         _save(self.design_file, {"names": np.array(names), "theta": theta})
 
     def _require_same_rows(self, known: np.ndarray, theta: np.ndarray) -> None:
@@ -67,7 +78,8 @@ class Folder:
         return {int(file.stem) for file in self.path.glob("runs/[0-9]*.npz")}
 
     def output(self, run: int) -> Output:
-        with np.load(self._file("runs", run, ".npz")) as stored:
+        file = self._file("runs", run, ".npz")
+        with naming_failures(file), np.load(file) as stored:
             if _KEY in stored:
                 return stored[_KEY]
             return {key.removeprefix(f"{_KEY}."): stored[key] for key in stored}
@@ -86,9 +98,11 @@ class Folder:
             with atomic_write(self._file("failed", run, ".txt")) as file:
                 file.write(outcome.encode("utf-8", "backslashreplace"))
             return
-        named = isinstance(outcome, dict)
-        arrays = {f"{_KEY}.{k}": v for k, v in outcome.items()} if named else {_KEY: outcome}
-        flaw = _first_flaw(arrays)
+        if isinstance(outcome, dict):
+            arrays = {f"{_KEY}.{name}": array for name, array in outcome.items()}
+        else:
+            arrays = {_KEY: outcome}
+        flaw = first_flaw(outcome)
         _save(self._file("failed" if flaw else "runs", run, ".npz"), arrays)
         if flaw:
             self.record(run, flaw)
@@ -100,8 +114,9 @@ class Folder:
         return self.path / part / f"{run:06d}{suffix}"
 
 
-def _first_flaw(arrays: Mapping[str, np.ndarray]) -> str | None:
-    for name, array in arrays.items():
+def first_flaw(output: Output) -> str | None:
+    """Where an output is first not finite."""
+    for name, array in (output if isinstance(output, dict) else {_KEY: output}).items():
         if not np.isfinite(array).all():
             place = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
             return f"{name}{list(place) or ''} is {array[place]}"

@@ -6,19 +6,20 @@ run, no `__main__` guard is needed, and JAX's threads are never forked.
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import IO, Any, cast
 
-from jaxemu.campaign.folder import Output
-from jaxemu.campaign.task import Simulator, Task
+from jaxemu.campaign.command import describe_exit
+from jaxemu.campaign.folder import Output, Task
+from jaxemu.campaign.task import Simulator
 
 _GRACE_SECONDS = 2
+_START = "import sys; sys.path[:] = sys.argv[1:]; import jaxemu.campaign.worker as w; w.main()"
 
 
 def available_cores() -> int:
@@ -27,7 +28,7 @@ def available_cores() -> int:
 
 def run_locally(
     simulator: Simulator, tasks: Sequence[Task], workers: int
-) -> Iterator[tuple[Task, Output | str]]:
+) -> Generator[tuple[Task, Output | str], None, None]:
     """Yield each task with its outcome as it ends."""
     packed = _pack(simulator)
     count = min(workers, len(tasks))
@@ -74,12 +75,12 @@ class _Worker:
         if self._process is None or self._process.poll() is not None:
             self.stop()
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "jaxemu.campaign.worker"],
+                [sys.executable, "-c", _START, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=self._environment,
             )
-            self._unsent: list[Any] = [(sys.path, self._packed)]
+            self._unsent: list[Any] = [self._packed]
 
     def attempt(self, task: Task) -> Output | str:
         process = cast("subprocess.Popen[bytes]", self._process)
@@ -102,9 +103,3 @@ class _Worker:
         self._process.kill()
         self._process.wait()
         cast(IO[bytes], self._process.stdout).close()
-
-
-def describe_exit(status: int) -> str:
-    if status < 0:
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"

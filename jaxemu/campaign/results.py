@@ -1,6 +1,7 @@
 """What a campaign has produced so far."""
 
 import os
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 
@@ -8,8 +9,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxemu.campaign.folder import Folder, Output
+from jaxemu.campaign.jobs import take_in_ended_jobs
 
 _LISTED = 10
+
+
+class FailedRunsWarning(UserWarning):
+    """Some runs failed, and the results go on without them."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,20 +51,27 @@ class Results:
             raise ValueError(f"No run has finished. {self}")
         return [_pick(out, name, run) for run, out in zip(self.runs, self.outputs, strict=True)]
 
+    def announced(self) -> "Results":
+        """These results, after a warning if any run failed."""
+        if self.failed:
+            warnings.warn(str(self), FailedRunsWarning, stacklevel=3)
+        return self
+
     def __repr__(self) -> str:
         total = len(self.runs) + len(self.failed) + len(self.pending)
         head = f"{len(self.runs)} of {total} runs finished"
         head += f", {len(self.failed)} failed" if self.failed else ""
         head += f", {len(self.pending)} not run yet" if self.pending else ""
-        lines = [f"run {run}: {last_line(error)}" for run, error in self.failed.items()]
+        lines = [f"run {run}: {_last_line(error)}" for run, error in self.failed.items()]
         more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
         return "\n  ".join([f"{head}.", *lines[:_LISTED], *more])
 
 
 def collect(directory: str | os.PathLike[str]) -> Results:
-    """Read a campaign, finished or not."""
+    """Read a campaign, finished or not. Failed runs are left out, with a warning."""
     folder = Folder(directory)
     names, theta = folder.design()
+    take_in_ended_jobs(folder)
     failed, finished = folder.failures(), folder.finished()
     runs = np.array([run for run in range(len(theta)) if run in finished], dtype=int)
     return Results(
@@ -68,10 +81,10 @@ def collect(directory: str | os.PathLike[str]) -> Results:
         outputs=tuple(folder.output(run) for run in runs),
         failed={run: error for run, error in failed.items() if run not in finished},
         pending=tuple(r for r in range(len(theta)) if r not in finished and r not in failed),
-    )
+    ).announced()
 
 
-def last_line(error: str) -> str:
+def _last_line(error: str) -> str:
     return error.strip().rpartition("\n")[2]
 
 

@@ -2,38 +2,30 @@
 
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxemu.campaign.folder import Output
+from jaxemu.campaign.command import Command
+from jaxemu.campaign.folder import Output, Task
 
-Simulator = Callable[[dict[str, float]], Any]
-
-
-@dataclass(frozen=True)
-class Task:
-    """A row of the design, with the folder in which a command may leave its files."""
-
-    run: int
-    params: dict[str, float]
-    work: Path
+Function = Callable[[dict[str, float]], Any]
+Simulator = Function | Command
 
 
 def attempt(simulator: Simulator, task: Task) -> Output | str:
     """Return the run's arrays, or the text of its error."""
     try:
-        return as_output(simulator(dict(task.params)))
-    except (Exception, SystemExit):
-        return traceback.format_exc()
-
-
-def as_output(returned: Any) -> Output:
-    if isinstance(returned, Mapping) and returned:
-        return {str(name): _numbers(value) for name, value in returned.items()}
-    return _numbers(returned)
+        if isinstance(simulator, Command):
+            return simulator.execute(task)
+        returned = simulator(dict(task.params))
+        if isinstance(returned, Mapping) and returned:
+            return {str(name): _numbers(value) for name, value in returned.items()}
+        return _numbers(returned)
+    except (Exception, SystemExit) as error:
+        summary = " ".join(f"{type(error).__name__}: {error}".split())
+        trace = traceback.format_exc()
+        return trace if trace.endswith(f"{summary}\n") else trace + summary
 
 
 def _numbers(value: Any) -> np.ndarray:

@@ -9,16 +9,24 @@ import threading
 import traceback
 from typing import BinaryIO
 
-from jaxemu.campaign.task import Task, attempt
+from jaxemu.campaign.folder import Task
+from jaxemu.campaign.task import attempt
 
 
-def serve() -> None:
+def main() -> None:
+    try:
+        _serve()
+    except (KeyboardInterrupt, BrokenPipeError, EOFError):
+        os._exit(0)
+
+
+def _serve() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # The simulator may read and print as it likes without touching the two pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.path[:], packed = pickle.load(requests)
+    packed = pickle.load(requests)
     tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, tasks), daemon=True).start()
     simulator = None
@@ -41,10 +49,3 @@ def _listen(requests: BinaryIO, tasks: "queue.SimpleQueue[Task]") -> None:
             tasks.put(pickle.load(requests))
     except EOFError:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-
-
-if __name__ == "__main__":
-    try:
-        serve()
-    except (KeyboardInterrupt, BrokenPipeError, EOFError):
-        os._exit(0)

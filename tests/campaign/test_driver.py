@@ -1,0 +1,145 @@
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from jaxemu import Space, campaign
+
+
+def logging_simulator(log):
+    def simulate(params):
+        with open(log, "a") as file:
+            print(int(params["a"]), file=file)
+        return [params["a"], params["b"]]
+
+    return simulate
+
+
+def started(log):
+    return sorted(map(int, log.read_text().split())) if log.exists() else []
+
+
+def wait_until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    raise TimeoutError
+
+
+def test_each_kind_of_failure_costs_one_run(space, theta, tmp_path):
+    def simulate(params):
+        print("chatter on standard output")
+        if params["a"] == 1:
+            os.kill(os.getpid(), 9)
+        returns = {2: None, 3: {"x": [1, np.nan]}}
+        return returns.get(params["a"], {"x": [1 / (params["a"] - 4), params["b"]]})
+
+    with pytest.warns(campaign.FailedRunsWarning, match="2 of 6 runs finished, 4 failed"):
+        results = campaign.run(simulate, space, theta, tmp_path, workers=2)
+    for run, cause in {1: "signal 9", 2: "not None", 3: "x[1] is nan", 4: "ZeroDivision"}.items():
+        assert cause in results.failed[run]
+    np.testing.assert_array_equal(results.theta, theta[[0, 5]])
+    np.testing.assert_array_equal(results["x"], [[-0.25, 0.1], [1, 0.9]])
+
+    log = tmp_path / "log"
+    with pytest.warns(campaign.FailedRunsWarning):
+        campaign.run(logging_simulator(log), space, theta, tmp_path, workers=0, retry=False)
+    assert started(log) == []
+    assert not campaign.run(logging_simulator(log), space, theta, tmp_path, workers=0).failed
+    assert started(log) == [1, 2, 3, 4]
+
+
+DRIVER = """
+import os, time, jaxemu
+
+def simulate(params):
+    if params["a"] == 3:
+        with open("pid", "w") as file:
+            print(os.getpid(), file=file)
+        time.sleep(600)
+    return [params["a"], params["b"]]
+
+space = jaxemu.Space({"a": (0, 10), "b": (0, 1)})
+jaxemu.campaign.run(simulate, space, %s, "runs", workers=1)
+"""
+
+
+def test_a_killed_campaign_resumes_without_repeating_or_losing_a_run(space, theta, tmp_path):
+    (tmp_path / "driver.py").write_text(DRIVER % theta.tolist())
+    pid = tmp_path / "pid"
+    with subprocess.Popen([sys.executable, "driver.py"], cwd=tmp_path) as driver:
+        try:
+            wait_until(lambda: pid.exists() and pid.read_text().endswith("\n"))
+            worker = psutil.Process(int(pid.read_text()))
+        finally:
+            driver.kill()
+    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    assert campaign.collect(tmp_path / "runs").pending == (3, 4, 5)
+
+    log = tmp_path / "log"
+    results = campaign.run(logging_simulator(log), space, theta, tmp_path / "runs", workers=1)
+    assert started(log) == [3, 4, 5]
+    np.testing.assert_array_equal(results.y, theta)
+
+
+def test_dask_survives_a_worker_killed_midway(space, theta, tmp_path):
+    from distributed import Client, LocalCluster
+
+    log, marker = tmp_path / "log", tmp_path / "killed"
+    record = logging_simulator(log)
+
+    def simulate(params):
+        if params["a"] == 3 and not marker.exists():
+            marker.touch()
+            time.sleep(1)  # lets the driver fetch what this worker finished before
+            os.kill(os.getpid(), 9)
+        return record(params)
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+        address = cluster.scheduler_address
+        campaign.run(simulate, space, theta[:5], tmp_path / "runs", scheduler=address)
+        with Client(cluster) as client:
+            results = campaign.run(simulate, space, theta, tmp_path / "runs", scheduler=client)
+            assert client.status == "running"
+    assert marker.exists()
+    assert started(log) == list(range(6))
+    np.testing.assert_array_equal(results.y, theta)
+
+
+def test_a_design_may_grow_but_not_change(space, theta, tmp_path):
+    log = tmp_path / "log"
+    simulate = logging_simulator(log)
+    campaign.run(simulate, space, theta[:4], tmp_path, workers=0)
+    swapped = Space({"b": (0, 1), "a": (0, 10)})
+    results = campaign.run(simulate, swapped, theta[:, ::-1], tmp_path, workers=0)
+    assert started(log) == list(range(6))
+    assert results.names == ("b", "a")
+    np.testing.assert_array_equal(results.theta, theta[:, ::-1])
+    with pytest.raises(ValueError, match=r"Run 0 .* has other parameters"):
+        campaign.run(simulate, space, theta[::-1], tmp_path, workers=0)
+    with pytest.raises(ValueError, match="varies"):
+        campaign.run(simulate, Space({"a": (0, 10)}), theta[:, :1], tmp_path, workers=0)
+
+
+def test_outputs_of_unequal_shape(space, theta, tmp_path):
+    results = campaign.run(lambda p: np.ones(2 + (p["a"] == 4)), space, theta, tmp_path, workers=0)
+    assert [len(y) for y in results.each()] == [2, 2, 2, 2, 3, 2]
+    with pytest.raises(ValueError, match=r"Run 4 has shape \(3,\)"):
+        _ = results.y
+
+
+def test_bad_input_is_refused_before_anything_runs(space, theta, tmp_path):
+    lock = threading.Lock()
+    with pytest.raises(ValueError, match="outside the range"):
+        campaign.run(len, space, theta + 1, tmp_path)
+    with pytest.raises(ValueError, match="not a campaign"):
+        campaign.collect(tmp_path)
+    with pytest.raises(ValueError, match="workers=0"):
+        campaign.run(lambda _: lock.locked(), space, theta, tmp_path)
