@@ -101,6 +101,14 @@ def as_floats(name: str, value: Any) -> Any:
         raise ValueError(f"{name} must be a number or an array of numbers: {value!r}") from error
 
 
+def concrete(name: str, value: Any) -> np.ndarray:
+    """A NumPy float64 copy of input that fixes a grid, and so cannot be traced."""
+    array = as_floats(name, value)
+    if not isinstance(array, np.ndarray):
+        raise ValueError(f"{name} cannot be traced: pass a NumPy array from outside jit.")
+    return array.copy()
+
+
 def checked(name: str, value: Any, low: float, high: float) -> Any:
     """`value` as floats; outside [low, high] it raises if concrete and is NaN if traced."""
     value = as_floats(name, value)
