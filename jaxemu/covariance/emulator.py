@@ -1,0 +1,212 @@
+"""A covariance matrix as a function of named parameters."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxemu.covariance import gcd
+from jaxemu.covariance.frame import Frame
+from jaxemu.covariance.matrices import finite_array, kept_bins
+from jaxemu.io.stored import Stored
+from jaxemu.model import Model, call
+from jaxemu.precision import matmul
+from jaxemu.space import Parameters, Space
+
+
+class Surface(Stored):
+    """The packed components d and phi over the domain, with their uncertainty."""
+
+    def __call__(self, theta: Float[Array, " d"]) -> Float[Array, " m"]:
+        raise NotImplementedError
+
+    def sample(self, key: PRNGKeyArray, theta: Float[Array, " d"], n: int) -> Float[Array, "n m"]:
+        raise NotImplementedError
+
+
+class FrameError(Stored, kind="covariance-frame-error"):
+    """The uncertainty that all parameter values share, when the frame came from realizations."""
+
+    rotation: Float[np.ndarray, "p p"]  # to the coordinates in which the errors are independent
+    std: Float[np.ndarray, "p p"]
+
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n p p"]:
+        """Matrices near the identity, to multiply the frame's root by."""
+        errors = jax.random.normal(key, (n, *self.std.shape)) * self.std[None]
+        errors = matmul(self.rotation.T, matmul(errors, self.rotation))
+        return errors + jnp.eye(len(self.std))[None]
+
+
+class CovariancePrediction(NamedTuple):
+    """A predicted matrix, and how far the true one may be from it."""
+
+    mean: Float[Array, "*batch k k"]
+    std: Float[Array, "*batch k k"]
+    kl: Float[Array, " *batch"]  # the expected KL(true || mean), in nats
+    draws: Float[Array, "*batch n k k"]  # matrices that could be the true one
+
+
+class CovarianceEmulator(Model, kind="covariance"):
+    """What `fit_covariance` returns. Every prediction is positive definite by construction.
+
+    `theta` is a mapping or an array (..., d), and leading axes broadcast. Outside the domain,
+    concrete input raises ValueError and traced input gives NaN.
+    """
+
+    space: Space = eqx.field(static=True)
+    theta: Float[np.ndarray, "n d"]
+    frame: Frame
+    surface: Surface
+    frame_error: FrameError | None = None
+
+    @property
+    def bins(self) -> int:
+        return len(self.frame.root)
+
+    def __call__(self, theta: Parameters) -> Float[Array, "*batch k k"]:
+        """The covariance matrix."""
+        return call(_matrix, self, self.space.stack(theta))
+
+    def cholesky(self, theta: Parameters) -> Float[Array, "*batch k k"]:
+        """The lower Cholesky factor, found without forming the matrix."""
+        return call(_cholesky, self, self.space.stack(theta))
+
+    def precision(self, theta: Parameters) -> Float[Array, "*batch k k"]:
+        """The inverse of the matrix."""
+        return call(_precision, self, self.space.stack(theta))
+
+    def log_det(self, theta: Parameters) -> Float[Array, " *batch"]:
+        """The logarithm of the determinant."""
+        return call(_log_det, self, self.space.stack(theta))
+
+    def log_prob(
+        self, residual: Float[ArrayLike, "*batch k"], theta: Parameters
+    ) -> Float[Array, " *batch"]:
+        """The normalised Gaussian log-density of `residual`, in O(k^2) operations if uncut."""
+        theta, vector = self.space.stack(theta), self._as_vectors(residual)
+        if vector.ndim > 1 and theta.ndim > 1:
+            np.broadcast_shapes(vector.shape[:-1], theta.shape[:-1])
+        return call(_log_prob, self, theta, vector)
+
+    def whiten(
+        self, vectors: Float[ArrayLike, "r k"], theta: Parameters
+    ) -> tuple[Float[Array, "*batch r p"], Float[Array, " *batch"]]:
+        """Rows whose inner products are u^T C^-1 v for the rows u, v of `vectors`, and ln det C."""
+        return call(_whiten, self, self.space.stack(theta), self._as_vectors(vectors))
+
+    def sample(self, key: PRNGKeyArray, theta: Parameters, n: int) -> Float[Array, "n *batch k"]:
+        """`n` zero-mean Gaussian realizations with the predicted covariance."""
+        theta = self.space.stack(theta)
+        noise = jax.random.normal(key, (_count(n), *theta.shape[:-1], self.frame.root.shape[1]))
+        return call(_colour, self, theta, noise)
+
+    def predict(self, theta: Parameters, draws: int = 64, seed: int = 0) -> CovariancePrediction:
+        """The matrix with the emulator's own uncertainty, estimated from `draws` plausible ones."""
+        key = jax.random.key(seed)
+        return _predict(self, self.space.stack(theta), key, _count(draws))
+
+    def cut(self, keep: Any) -> "CovarianceEmulator":
+        """The emulator of C[keep][:, keep]; `keep` is a Boolean mask, a slice or indices."""
+        return dataclasses.replace(self, frame=self.frame.cut(kept_bins(keep, self.bins)))
+
+    def _as_vectors(self, values: Any) -> Any:
+        if not isinstance(values, jax.Array):
+            values = finite_array(values, "The residual")
+        if values.shape[-1:] != (self.bins,):
+            raise ValueError(
+                f"The residual must have shape (..., {self.bins}), not {values.shape}."
+            )
+        return values
+
+    def _factors(self, theta: Float[Array, " d"]) -> gcd.Factors:
+        return gcd.unpack(self.surface(theta))
+
+    def _root(self, theta: Float[Array, " d"]) -> Float[Array, "k p"]:
+        return matmul(self.frame.root, gcd.cholesky(self._factors(theta)))
+
+
+def _count(n: Any) -> int:
+    if not isinstance(n, int | np.integer) or n < 1:
+        raise ValueError(f"The number of draws must be a positive integer; got {n!r}.")
+    return int(n)
+
+
+def _broadcasting(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Let a function of a model and one point take leading axes."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        return jnp.vectorize(function, excluded={0}, signature=signature)
+
+    return decorate
+
+
+@_broadcasting("(d)->(k,k)")
+def _matrix(model: CovarianceEmulator, theta: Array) -> Array:
+    return gcd.gram(model._root(theta))
+
+
+@_broadcasting("(d)->(k,k)")
+def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
+    scale = abs(model.frame.root).max(1, keepdims=True)
+    lower = jnp.linalg.qr((model._root(theta) / scale).T, mode="r").T
+    return scale * lower * jnp.sign(jnp.diag(lower))[None]
+
+
+@_broadcasting("(d),(r,k)->(r,p),()")
+def _whiten(model: CovarianceEmulator, theta: Array, vectors: Array) -> tuple[Array, Array]:
+    return model.frame.whiten(model._factors(theta), vectors)
+
+
+def _precision(model: CovarianceEmulator, theta: Array) -> Array:
+    return gcd.gram(_whiten(model, theta, jnp.eye(model.bins))[0])
+
+
+def _log_det(model: CovarianceEmulator, theta: Array) -> Array:
+    return _whiten(model, theta, jnp.zeros((1, model.bins)))[1]
+
+
+@_broadcasting("(d),(k)->()")
+def _log_prob(model: CovarianceEmulator, theta: Array, residual: Array) -> Array:
+    white, log_det = model.frame.whiten(model._factors(theta), residual[None])
+    return -0.5 * ((white**2).sum() + log_det + model.bins * math.log(2 * math.pi))
+
+
+@_broadcasting("(d),(p)->(k)")
+def _colour(model: CovarianceEmulator, theta: Array, noise: Array) -> Array:
+    return matmul(model._root(theta), noise)
+
+
+@partial(jax.jit, static_argnames="n")
+def _predict(
+    model: CovarianceEmulator, theta: Array, key: PRNGKeyArray, n: int
+) -> CovariancePrediction:
+    def at(point: Array) -> tuple[Array, ...]:
+        surface_key, frame_key = jax.random.split(key)
+        roots = gcd.cholesky(gcd.unpack(model.surface.sample(surface_key, point, n)))
+        if model.frame_error is not None:
+            roots = matmul(model.frame_error.sample(frame_key, n), roots)
+        roots = matmul(model.frame.root, roots)
+        mean, draws = _matrix(model, point), gcd.gram(roots)
+        # Squares of the entries themselves would underflow float32.
+        scale = jnp.outer(jnp.sqrt(jnp.diag(mean)), jnp.sqrt(jnp.diag(mean)))
+        std = scale * jnp.sqrt((((draws - mean[None]) / scale[None]) ** 2).mean(0))
+        return mean, std, _mean_kl(model, point, roots), draws
+
+    return CovariancePrediction(*jnp.vectorize(at, signature="(d)->(k,k),(k,k),(),(n,k,k)")(theta))
+
+
+def _mean_kl(model: CovarianceEmulator, theta: Array, roots: Float[Array, "n k p"]) -> Array:
+    lower = _cholesky(model, theta)
+    ratios = jax.vmap(partial(jax.scipy.linalg.solve_triangular, lower, lower=True))(roots)
+    factor = jnp.linalg.cholesky(gcd.gram(ratios))
+    # A sum of terms that are each small and positive, so that a KL of 1e-6 survives float32.
+    log_diagonal = 2 * jnp.log(jnp.diagonal(factor, axis1=1, axis2=2))
+    excess = (jnp.expm1(log_diagonal) - log_diagonal).sum() + (jnp.tril(factor, -1) ** 2).sum()
+    return 0.5 * excess / len(roots)

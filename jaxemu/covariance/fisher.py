@@ -1,0 +1,60 @@
+"""How well realizations constrain mode amplitudes (Morrison & Schneider 2013, Sec. 3.4).
+
+The amplitudes gamma and delta move d and phi along fixed modes, which here include the scales
+sigma_d and sigma_phi. The block between them (Eq. 3.21) is the trace of a strictly lower triangular
+matrix, which is zero, so each family is forecast alone.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxemu.covariance.gcd import Factors, cholesky
+from jaxemu.precision import einsum, matmul
+
+
+@jax.jit
+def variance_block(
+    modes: Float[Array, "q p"], counts: Float[ArrayLike, " *batch"]
+) -> Float[Array, "*batch q q"]:
+    """The Fisher matrix of the amplitudes of d at each design point (Eq. 3.19)."""
+    return 0.5 * jnp.asarray(counts)[..., None, None] * matmul(modes, modes.T)
+
+
+@jax.jit
+def regression_block(
+    modes: Float[Array, "q p p"], factors: Factors, counts: Float[ArrayLike, " *batch"]
+) -> Float[Array, "*batch q q"]:
+    """The Fisher matrix of the amplitudes of phi at each design point (Eq. 3.20)."""
+    moved = einsum("qjl,...la->...qja", modes, cholesky(factors))
+    moved = moved * jnp.exp(-factors.d / 2)[..., None, :, None]
+    return jnp.asarray(counts)[..., None, None] * einsum("...qja,...sja->...qs", moved, moved)
+
+
+@jax.jit
+def independent_errors(blocks: Float[Array, "*batch q q"]) -> Float[Array, "*batch q"]:
+    """Marginal errors on the amplitudes when each design point has only its own realizations."""
+    return jnp.sqrt(jnp.diagonal(jnp.linalg.inv(blocks), axis1=-2, axis2=-1))
+
+
+@jax.jit
+def joint_errors(
+    blocks: Float[Array, "n q q"], prior: Float[Array, "q m m"]
+) -> Float[Array, "m q"]:
+    """Marginal errors when Gaussian-process priors link the design points (Eq. 3.13).
+
+    Args:
+        blocks: The Fisher matrix at each of the n design points.
+        prior: Each mode's prior covariance (Eq. 3.10) between m >= n points. The design comes
+            first, and the rest are points without realizations.
+    """
+    n, q, _ = blocks.shape
+    # With F = R R^T the posterior is K - K R (I + R^T K R)^-1 R^T K: the nearly singular K of a
+    # smooth mode is never inverted.
+    root = jnp.linalg.cholesky(blocks)
+    inner = einsum("ika,kij,jkb->iajb", root, prior[:, :n, :n], root).reshape(n * q, n * q)
+    cross = einsum("ika,kim->iamk", root, prior[:, :n]).reshape(n * q, -1)
+    factor = jnp.linalg.cholesky(inner + jnp.eye(n * q, dtype=inner.dtype))
+    explained = (solve_triangular(factor, cross, lower=True) ** 2).sum(0).reshape(-1, q)
+    return jnp.sqrt(jnp.maximum(jnp.diagonal(prior, axis1=1, axis2=2).T - explained, 0))

@@ -1,0 +1,106 @@
+"""Checks on covariance matrices, and the distances between them. NumPy, in float64."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy.linalg import solve_triangular
+
+# Both apply to the correlation matrix, so that no bin's units matter.
+_ASYMMETRY = 1e-5
+_REPAIRABLE = 1e-3
+
+
+def finite_array(values: Any, label: str) -> np.ndarray:
+    """`values` in float64; ValueError naming the first place that holds no finite number."""
+    try:
+        array = np.ma.filled(np.ma.asarray(values).astype(float, casting="same_kind"), np.nan)
+    except (TypeError, ValueError):
+        raise ValueError(f"{label} must be a rectangular array of real numbers.") from None
+    if not np.isfinite(array).all():
+        place = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise ValueError(f"{label} is {array[tuple(place)]} at index {place}.")
+    return np.asarray(array)
+
+
+def positive_definite(
+    matrix: Float[np.ndarray, "p p"], label: str, repair: bool = False, advice: str = ""
+) -> Float[np.ndarray, "p p"]:
+    """`matrix`, symmetrised; ValueError if it is not a covariance.
+
+    With `repair`, eigenvalues of the correlation matrix are raised to the size of the most
+    negative one, which is the level of the noise in it. The variances stay.
+    """
+    variance = np.diag(matrix)
+    if (variance <= 0).any():
+        worst = variance.argmin()
+        raise ValueError(f"{label} has variance {variance[worst]:g} in bin {worst}.")
+    scale = np.outer(np.sqrt(variance), np.sqrt(variance))
+    correlation = matrix / scale
+    if (asymmetry := abs(correlation - correlation.T)).max() > _ASYMMETRY:
+        i, j = np.unravel_index(asymmetry.argmax(), asymmetry.shape)
+        raise ValueError(
+            f"{label} is not symmetric: [{i}, {j}] is {matrix[i, j]:g}, "
+            f"but [{j}, {i}] is {matrix[j, i]:g}."
+        )
+    correlation = (correlation + correlation.T) / 2
+    values = np.linalg.eigvalsh(correlation)
+    rounding = 10 * np.finfo(float).eps * values[-1]
+    if values[0] > rounding:
+        return (matrix + matrix.T) / 2
+    if not repair or values[0] < -_REPAIRABLE:
+        kind = "singular" if values[0] > -rounding else "not positive definite"
+        advice = "That is too far below zero to repair." if values[0] < -_REPAIRABLE else advice
+        raise ValueError(
+            f"{label} is {kind}: the smallest eigenvalue of its correlation matrix is "
+            f"{values[0]:.3g}. {advice}".strip()
+        )
+    values, vectors = np.linalg.eigh(correlation)
+    root = vectors * np.sqrt(values.clip(max(-values[0], 1e3 * rounding)))
+    root /= np.linalg.norm(root, axis=1, keepdims=True)
+    return root @ root.T * scale
+
+
+def kept_bins(keep: Any, bins: int) -> np.ndarray:
+    """The indices that a scale cut keeps, from a Boolean mask, a slice or indices."""
+    chosen = np.arange(bins)[keep] if isinstance(keep, slice) else np.asarray(keep)
+    if chosen.dtype == bool:
+        if chosen.size != bins:
+            raise ValueError(f"The mask `keep` has {chosen.size} entries for {bins} bins.")
+        chosen = np.flatnonzero(chosen)
+    if chosen.size == 0:
+        raise ValueError("`keep` leaves no bins.")
+    if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
+        raise ValueError("`keep` must be a Boolean mask, a slice or a list of integer indices.")
+    if chosen.min() < -bins or chosen.max() >= bins:
+        raise ValueError(f"`keep` has an index outside the {bins} bins.")
+    if len(np.unique(chosen % bins)) < len(chosen):
+        raise ValueError("`keep` repeats an index. A mask of 0 and 1 must have dtype bool.")
+    return chosen % bins
+
+
+def kl_divergence(true: Float[Any, "*batch p p"], model: Float[Any, "*batch p p"]) -> np.ndarray:
+    """KL(true || model) between Gaussians of one mean with these covariances, in nats."""
+    roots = (np.linalg.cholesky(np.asarray(matrix, float)) for matrix in (model, true))
+    ratio = solve_triangular(*roots, lower=True)
+    diagonal = np.diagonal(ratio, axis1=-2, axis2=-1)
+    return 0.5 * ((ratio**2).sum((-2, -1)) - ratio.shape[-1]) - np.log(diagonal).sum(-1)
+
+
+def sigma_error(true: Float[Any, "*batch p p"], model: Float[Any, "*batch p p"]) -> np.ndarray:
+    """The fractional error on each bin's standard deviation."""
+    variances = [np.diagonal(np.asarray(m, float), axis1=-2, axis2=-1) for m in (model, true)]
+    return np.sqrt(variances[0] / variances[1]) - 1
+
+
+def principal_root(root: Float[np.ndarray, "p p"]) -> Float[np.ndarray, "p p"]:
+    """The root of the same matrix along its correlation matrix's eigenvectors, largest first."""
+    scale = np.linalg.norm(root, axis=1, keepdims=True)
+    vectors, values, _ = np.linalg.svd(root / scale)
+    return scale * vectors * values
+
+
+def invert_root(root: Float[np.ndarray, "p p"]) -> Float[np.ndarray, "p p"]:
+    """The inverse, taken with each bin's unit divided out."""
+    scale = np.linalg.norm(root, axis=1)
+    return np.linalg.inv(root / scale[:, None]) / scale

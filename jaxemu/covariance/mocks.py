@@ -1,0 +1,87 @@
+"""Realizations at each design point, reduced to what the Gaussian likelihood sees of them."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxemu.covariance.matrices import finite_array
+
+
+class Mocks(NamedTuple):
+    """At each design point, rows^T rows is the sum of the residuals' outer products."""
+
+    rows: Float[np.ndarray, "n r p"]  # padded with zeros, and never more rows than bins
+    counts: Float[np.ndarray, " n"]  # degrees of freedom
+
+    def select(self, points: np.ndarray) -> "Mocks":
+        return Mocks(self.rows[points], self.counts[points])
+
+    def pooled(self) -> Float[np.ndarray, "p p"]:
+        """One sample covariance of all the residuals."""
+        flat = self.rows.reshape(-1, self.rows.shape[-1])
+        return flat.T @ flat / self.counts.sum()
+
+    def fit_to(self, roots: Float[np.ndarray, "*n p p"]) -> Float[np.ndarray, "2"]:
+        """The total log-likelihood and chi^2 under covariances with these Cholesky factors."""
+        scale = np.linalg.norm(roots, axis=-1, keepdims=True)
+        chi2 = (np.linalg.solve(roots / scale, self.rows.mT / scale) ** 2).sum()
+        log_det = 2 * np.log(np.diagonal(roots, axis1=-2, axis2=-1)).sum(-1)
+        constant = self.rows.shape[-1] * math.log(2 * math.pi)
+        return np.array([-0.5 * (chi2 + (self.counts * (log_det + constant)).sum()), chi2])
+
+
+def read_mocks(realizations: Any, mean: Any, points: int) -> Mocks:
+    """Check (n, n_r, p) realizations, or a ragged list, and take away the known or sample mean."""
+    groups = _as_groups(realizations, points)
+    bins = groups[0].shape[1]
+    if mean is None:
+        centres = [group.mean(0) if len(group) else 0.0 for group in groups]
+    else:
+        centres = list(_as_means(mean, points, bins))
+    counts = np.array([max(len(group) - (mean is None), 0) for group in groups], float)
+    rows = np.zeros((points, min(max(map(len, groups)), bins), bins))
+    for padded, group, centre in zip(rows, groups, centres, strict=True):
+        residuals = np.linalg.qr(group - centre, mode="r") if len(group) > bins else group - centre
+        padded[: len(residuals)] = residuals
+    size = np.sqrt(sum((group**2).sum(0) for group in groups))
+    constant = np.flatnonzero(np.sqrt((rows**2).sum((0, 1))) <= 1e-13 * size)
+    if counts.any() and len(constant):
+        raise ValueError(f"Bins {constant.tolist()} do not vary between realizations: drop them.")
+    if len(frozen := np.flatnonzero((counts > 0) & ~_varies(rows, size))):
+        raise ValueError(f"The realizations at design points {frozen.tolist()} have no scatter.")
+    return Mocks(rows, counts)
+
+
+def _varies(rows: Float[np.ndarray, "n r p"], size: Float[np.ndarray, " p"]) -> np.ndarray:
+    return (abs(rows) > 1e-14 * size).any((1, 2))
+
+
+def _as_groups(realizations: Any, points: int) -> list[np.ndarray]:
+    expected = "an array (points, realizations, bins) or a list of arrays (realizations, bins)"
+    if not np.iterable(realizations) or isinstance(realizations, str):
+        raise ValueError(f"`realizations` must be {expected}.")
+    groups = [finite_array(group, f"realizations[{i}]") for i, group in enumerate(realizations)]
+    if len(groups) != points:
+        raise ValueError(
+            f"There are {points} design points but {len(groups)} sets of realizations."
+        )
+    for index, group in enumerate(groups):
+        if group.ndim != 2 or group.shape[1] == 0:
+            raise ValueError(
+                f"`realizations` must be {expected}; realizations[{index}] has shape {group.shape}."
+            )
+        if group.shape[1] != groups[0].shape[1]:
+            raise ValueError(
+                f"realizations[{index}] has {group.shape[1]} bins, "
+                f"but realizations[0] has {groups[0].shape[1]}."
+            )
+    return groups
+
+
+def _as_means(mean: Any, points: int, bins: int) -> Float[np.ndarray, "n p"]:
+    means = finite_array(mean, "`mean`")
+    if means.shape not in ((), (bins,), (points, bins)):
+        raise ValueError(f"`mean` must have shape ({points}, {bins}); got {means.shape}.")
+    return np.broadcast_to(means, (points, bins))
