@@ -1,0 +1,22 @@
+"""From data to a posterior, with gradients."""
+
+from jaxemu.inference.chain import Chain
+from jaxemu.inference.corner import corner
+from jaxemu.inference.forecast import Forecast, fisher
+from jaxemu.inference.likelihood import Likelihood
+from jaxemu.inference.optimize import Optimum, maximize
+from jaxemu.inference.posterior import Posterior
+from jaxemu.inference.sampling import ConvergenceWarning, sample
+
+__all__ = [
+    "Chain",
+    "ConvergenceWarning",
+    "Forecast",
+    "Likelihood",
+    "Optimum",
+    "Posterior",
+    "corner",
+    "fisher",
+    "maximize",
+    "sample",
+]

@@ -1,0 +1,96 @@
+"""Fisher forecasts by automatic differentiation."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.inference.noise import FixedNoise, Named, whiten_with_modes
+from jaxemu.inference.posterior import Posterior
+from jaxemu.model import call
+from jaxemu.precision import einsum, matmul
+
+
+class Forecast(NamedTuple):
+    """Information about the free parameters at one point, from each source."""
+
+    names: tuple[str, ...]
+    centre: Float[np.ndarray, " d"]
+    from_mean: Float[np.ndarray, "d d"]  # mu_a^T C^-1 mu_b
+    from_covariance: Float[np.ndarray, "d d"]  # tr(C^-1 C_a C^-1 C_b) / 2
+    from_prior: Float[np.ndarray, "d d"]  # the log-prior's curvature: none for a uniform one
+
+    @property
+    def matrix(self) -> Float[np.ndarray, "d d"]:
+        return self.from_mean + self.from_covariance + self.from_prior
+
+    @property
+    def covariance(self) -> Float[np.ndarray, "d d"]:
+        """The inverse of `matrix`; ValueError if some direction is not constrained."""
+        scale = np.sqrt(np.diag(self.matrix).clip(np.finfo(float).tiny))
+        values, vectors = np.linalg.eigh(self.matrix / scale / scale[:, None])
+        if values[0] < 1e-11:
+            loose = [
+                n for n, part in zip(self.names, vectors[:, 0], strict=True) if abs(part) > 0.2
+            ]
+            raise ValueError(
+                f"A combination of {', '.join(loose)} is not constrained. Hold one of them fixed, "
+                "or give it a Gaussian prior."
+            )
+        return (vectors / values) @ vectors.T / scale / scale[:, None]
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """Each parameter's marginal standard deviation."""
+        return dict(zip(self.names, np.sqrt(np.diag(self.covariance)).tolist(), strict=True))
+
+    def sample(self, n: int, seed: int = 0) -> dict[str, np.ndarray]:
+        """Draws from the forecast Gaussian, for `corner`."""
+        noise = np.random.default_rng(seed).normal(size=(len(self.names), n))
+        draws = self.centre[:, None] + np.linalg.cholesky(self.covariance) @ noise
+        return dict(zip(self.names, draws, strict=True))
+
+
+def fisher(posterior: Posterior, params: Named) -> Forecast:
+    """The Fisher matrix at `params`. It does not depend on the data.
+
+    The model's error counts as noise, at its value there: how it varies is not information.
+    """
+    theta = posterior.stack(params)
+    if theta.ndim != 1:
+        raise ValueError("Give one value for each parameter.")
+    likelihood = posterior.likelihood
+    likelihood.named(posterior.complete(theta))
+    slopes, changes, prior = (np.asarray(x, float) for x in call(_derivatives, posterior, theta))
+    if not np.isfinite(slopes.sum() + changes.sum() + prior.sum()):
+        raise ValueError("The derivatives are not finite there. Is the point inside the domain?")
+    from_mean = slopes @ slopes.T
+    from_covariance = 0.5 * np.einsum("aij,bji->ab", changes, changes, optimize=True)
+    if likelihood.freedom is not None:  # the multivariate t's information about its location
+        total = likelihood.freedom + len(likelihood.data)
+        from_mean *= total / (total + 2)
+    return Forecast(posterior.names, theta, from_mean, from_covariance, prior)
+
+
+def _derivatives(posterior: Posterior, theta: Array) -> tuple[Array, Array, Array]:
+    """Whitened slopes of the mean, C dC^-1 in a well-conditioned basis, and the prior's part."""
+    likelihood, params = posterior.likelihood, posterior.complete(theta)
+    noise, modes = likelihood.noise, likelihood.error_modes(params)
+
+    def mean(point: Array) -> Array:
+        return likelihood.prediction(posterior.complete(point)).ravel()[likelihood.keep]
+
+    slopes, _ = whiten_with_modes(noise, modes, jax.jacfwd(mean)(theta).T, params)
+    prior = -jax.hessian(posterior.prior.log_prob)(theta)
+    if isinstance(noise, FixedNoise):
+        return slopes, jnp.zeros((len(theta), 0, 0)), prior
+    basis = noise.cholesky(params).T
+
+    def precision(point: Array) -> Array:
+        white, _ = whiten_with_modes(noise, modes, basis, posterior.complete(point))
+        return matmul(white, white.T)
+
+    changes = einsum("ij,jka->aik", jnp.linalg.inv(precision(theta)), jax.jacfwd(precision)(theta))
+    return slopes, changes, prior

@@ -1,0 +1,278 @@
+"""The likelihood of a data vector, as a plain JAX function of named parameters."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxemu.covariance.emulator import CovarianceEmulator
+from jaxemu.covariance.matrices import finite_array, kept_bins, positive_definite
+from jaxemu.inference.noise import (
+    ComputedNoise,
+    EmulatedNoise,
+    FixedNoise,
+    Named,
+    Noise,
+    Opaque,
+    own_parameters,
+    whiten_with_modes,
+)
+from jaxemu.io.stored import Stored
+from jaxemu.model import call
+from jaxemu.precision import matmul
+from jaxemu.space import Parameters, Space, unknown_name
+
+# An emulator's uncorrelated error costs a dense factorisation. It is left out if it adds less than
+# this to the expected chi^2 at every one of a few probe points.
+_NEGLIGIBLE_CHI2 = 0.01
+_PROBES = 8
+
+
+class Likelihood(Stored):
+    """ln p(data | params). Call it with a mapping of names to values; leading axes broadcast.
+
+    Args:
+        model: An emulator, or a differentiable function from such a mapping to the data's shape.
+        data: The measurement. Its flattened order is that of the covariance and of `keep`.
+        covariance: A matrix, a `CovarianceEmulator`, or a function of the parameters.
+        keep: The scale cut: a Boolean mask, a slice or indices.
+        model_error: True adds the error that `model.predict` reports at each point, if the model
+            has one. Modes (r, *shape), or a function that returns them, add sum_r mode mode^T.
+        mocks, correction: For a sample covariance from this many mocks about their own mean:
+            "hartlap" scales the precision by (mocks - k - 2) / (mocks - 1), and "student-t"
+            integrates over the true covariance.
+        domain: The spaces on which a plain function is defined, for priors to respect.
+    """
+
+    data: Float[np.ndarray, " k"]
+    keep: Int[np.ndarray, " k"]
+    noise: Noise
+    modes: Float[np.ndarray, "r k"] | None
+    model: Opaque
+    error: Opaque | None
+    shape: tuple[int, ...] = eqx.field(static=True)
+    domains: tuple[Space, ...] = eqx.field(static=True)
+    names: tuple[str, ...] | None = eqx.field(static=True)  # None if a plain function decides
+    freedom: int | None = eqx.field(static=True)  # of the Student-t form
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        data: ArrayLike,
+        covariance: ArrayLike | Callable[..., Any],
+        *,
+        keep: Any = None,
+        model_error: bool | ArrayLike | Callable[..., Any] = True,
+        mocks: int | None = None,
+        correction: Literal["hartlap", "student-t"] | None = None,
+        domain: Space | Sequence[Space] = (),
+    ) -> None:
+        if not callable(model):
+            raise ValueError("The model must be an emulator or a function of named parameters.")
+        values = finite_array(data, "The data")
+        keep = kept_bins(slice(None) if keep is None else keep, values.size)
+        functions = [part for part in (model, covariance, model_error) if callable(part)]
+        spaces = [part.space for part in functions if hasattr(part, "space")]
+        self.model, self.shape = Opaque(model), values.shape
+        self.data, self.keep = values.ravel()[keep], keep
+        self.domains = (*spaces, *([domain] if isinstance(domain, Space) else domain))
+        known = tuple(dict.fromkeys(name for space in self.domains for name in space.names))
+        self.names = known if len(spaces) == len(functions) else None
+        scale, self.freedom = _correct(correction, mocks, len(keep), callable(covariance))
+        given = not (callable(model_error) or isinstance(model_error, bool | None))
+        modes = _given_modes(model_error, values.size)[:, keep] if given else None
+        self.noise, self.modes = _noise(covariance, values.size, keep, scale, modes)
+        if model_error is True and hasattr(model, "predict") and hasattr(model, "space"):
+            self.error = Opaque(_predicted_error(model, self.noise, keep))
+        else:
+            self.error = Opaque(model_error) if callable(model_error) else None
+
+    def __call__(self, params: Parameters) -> Float[Array, " *batch"]:
+        return call(_evaluate, self, self.named(params))[0]
+
+    def chi2(self, params: Parameters) -> Float[Array, " *batch"]:
+        """The residual's squared length under the whole covariance, model error included."""
+        return call(_evaluate, self, self.named(params))[1]
+
+    def with_data(self, data: ArrayLike) -> "Likelihood":
+        """The same likelihood of other data, uncut, which needs no new compilation."""
+        values = data if isinstance(data, jax.core.Tracer) else finite_array(data, "The data")
+        if values.shape != self.shape:
+            raise ValueError(f"The data must have shape {self.shape}; got {values.shape}.")
+        return eqx.tree_at(lambda old: old.data, self, values.ravel()[self.keep])
+
+    def frozen_at(self, params: Parameters) -> "Likelihood":
+        """The likelihood whose covariance and model error stay at their values at one point."""
+        root = np.asarray(call(_root, self, self.named(params)), float)
+        frozen = (FixedNoise(root @ root.T), None, None)
+        return eqx.tree_at(
+            lambda old: (old.noise, old.modes, old.error), self, frozen, is_leaf=_is_part
+        )
+
+    def simulate(self, key: PRNGKeyArray, params: Parameters) -> Float[Array, " *shape"]:
+        """A Gaussian mock data set for `with_data`. Bins that are cut get no noise."""
+        return call(_simulate, self, key, self.named(params))
+
+    def named(self, params: Parameters) -> dict[str, Any]:
+        """`params` as a dictionary of arrays, after the checks on names and domains."""
+        if not isinstance(params, Mapping):
+            if self.names is None:
+                raise ValueError("Give the parameters as a mapping from names to values.")
+            theta = Space(dict.fromkeys(self.names, (0, 1))).stack(params, check=False)
+            params = {name: theta[..., i] for i, name in enumerate(self.names)}
+        for name in params if self.names else ():
+            if name not in self.names:  # type: ignore[operator]
+                raise ValueError(unknown_name(name, self.names or ()))
+        for space in self.domains:
+            space.stack({name: params[name] for name in space.names if name in params})
+        return {
+            name: value if isinstance(value, jax.Array) else finite_array(value, name)
+            for name, value in params.items()
+        }
+
+    def prediction(self, params: Named) -> Float[Array, " *shape"]:
+        """The model at one point, in the data's shape."""
+        try:
+            mean = jnp.asarray(self.model.value(own_parameters(self.model.value, params)))
+        except KeyError as error:
+            given = ", ".join(params)
+            raise ValueError(f"The model asks for {error}; the parameters are {given}.") from error
+        flat = min(mean.ndim, len(self.shape)) <= 1
+        if mean.size != math.prod(self.shape) or not (flat or mean.shape == self.shape):
+            raise ValueError(f"The model gives shape {mean.shape}, but the data have {self.shape}.")
+        return mean.reshape(self.shape)
+
+    def error_modes(self, params: Named) -> Float[Array, "r k"] | None:
+        """The modes of the model's error that are not part of `noise` already."""
+        if self.error is None:
+            return self.modes  # type: ignore[return-value]
+        return _flat_modes(jnp.asarray(self.error.value(params)), math.prod(self.shape))[
+            :, self.keep
+        ]
+
+    def at(self, params: Named) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The log-likelihood and chi^2 at one point, unchecked: what samplers call."""
+        residual = self.data - self.prediction(params).ravel()[self.keep]
+        modes = self.error_modes(params)
+        white, log_det = whiten_with_modes(self.noise, modes, residual[None], params)
+        chi2, bins, nu = (white**2).sum(), len(self.data), self.freedom
+        if nu is None:
+            value = -0.5 * (chi2 + log_det + bins * math.log(2 * math.pi))
+        else:
+            norm = math.lgamma((nu + bins) / 2) - math.lgamma(nu / 2)
+            spread = (nu + bins) * jnp.log1p(chi2 / nu) + bins * math.log(nu * math.pi)
+            value = norm - 0.5 * (spread + log_det)
+        for space in self.domains:
+            theta = space.stack({name: params[name] for name in space.names}, check=False)
+            value = value * space.guard(jnp.asarray(theta))
+        return value, chi2
+
+
+def _is_part(node: Any) -> bool:
+    return node is None or isinstance(node, Opaque)
+
+
+def _evaluate(likelihood: Likelihood, params: Named) -> tuple[Array, Array]:
+    def at(*values: Array) -> tuple[Array, Array]:
+        return likelihood.at(dict(zip(params, values, strict=True)))
+
+    return jnp.vectorize(at)(*params.values())
+
+
+def _root(likelihood: Likelihood, params: Named) -> Float[Array, "k k+r"]:
+    if any(value.ndim for value in params.values()):
+        raise ValueError("Give one value for each parameter.")
+    lower, modes = likelihood.noise.cholesky(params), likelihood.error_modes(params)
+    return lower if modes is None else jnp.hstack([lower, modes.T])
+
+
+def _simulate(likelihood: Likelihood, key: PRNGKeyArray, params: Named) -> Array:
+    root, mean = _root(likelihood, params), likelihood.prediction(params)
+    noise = matmul(root, jax.random.normal(key, root.shape[1:]))
+    return mean.ravel().at[likelihood.keep].add(noise).reshape(mean.shape)
+
+
+def _correct(kind: str | None, mocks: Any, bins: int, varying: bool) -> tuple[float, int | None]:
+    """The factor on a sample covariance, and the degrees of freedom of the Student-t form."""
+    if kind is None and mocks is None:
+        return 1.0, None
+    if kind not in ("hartlap", "student-t") or not isinstance(mocks, int | np.integer):
+        raise ValueError(
+            'Give both `mocks`, an integer, and `correction`, "hartlap" or "student-t".'
+        )
+    if varying:
+        raise ValueError(
+            "A correction applies to one sample covariance matrix. An emulator that was fitted to "
+            "realizations includes its own uncertainty already."
+        )
+    least = bins + (3 if kind == "hartlap" else 1)
+    if mocks < least:
+        raise ValueError(f"The {kind} correction needs {least} mocks for {bins} bins; got {mocks}.")
+    if kind == "hartlap":
+        return (mocks - 1) / (mocks - bins - 2), None
+    return (mocks - 1) / (mocks - bins), int(mocks - bins)
+
+
+def _noise(
+    covariance: Any, bins: int, keep: np.ndarray, scale: float, modes: np.ndarray | None
+) -> tuple[Noise, np.ndarray | None]:
+    """The covariance of the kept bins, and the constant modes that could not be added to it."""
+    if isinstance(covariance, CovarianceEmulator):
+        if covariance.bins != bins:
+            raise ValueError(f"The covariance has {covariance.bins} bins for {bins} data.")
+        return EmulatedNoise(Opaque(covariance.cut(keep))), modes
+    if callable(covariance):
+        return ComputedNoise(Opaque(covariance), keep, bins), modes
+    matrix = finite_array(covariance, "The covariance")
+    if matrix.shape != (bins, bins):
+        raise ValueError(
+            f"The covariance must have shape ({bins}, {bins}), before any cut; got {matrix.shape}."
+        )
+    advice = "A sample covariance needs more mocks than bins."
+    matrix = scale * positive_definite(matrix[np.ix_(keep, keep)], "The covariance", advice=advice)
+    return FixedNoise(matrix if modes is None else matrix + modes.T @ modes), None
+
+
+def _given_modes(values: Any, bins: int) -> Float[np.ndarray, "r p"]:
+    return _flat_modes(finite_array(values, "`model_error`"), bins)
+
+
+def _flat_modes(modes: Any, bins: int) -> Any:
+    if modes.ndim < 2 or math.prod(modes.shape[1:]) != bins:
+        raise ValueError(f"The error's modes must have shape (r, {bins}); got {modes.shape}.")
+    return modes.reshape(len(modes), bins)
+
+
+def _predicted_error(model: Any, noise: Noise, keep: np.ndarray) -> Callable[[Named], Array]:
+    """The function from parameters to the modes of an emulator's own error."""
+    probes = model.space.sample(_PROBES)
+    std = np.asarray(model.predict(probes).independent_std, float).reshape(_PROBES, -1)
+    dense = std.any() and not _negligible(std, noise, keep)
+
+    def modes(params: Named) -> Array:
+        prediction = model.predict(own_parameters(model, params))
+        rows = prediction.modes.reshape(len(prediction.modes), -1)
+        if not dense:
+            return rows
+        return jnp.concatenate([rows, jnp.diag(prediction.independent_std.ravel())[keep]])
+
+    return modes
+
+
+def _negligible(std: Float[np.ndarray, "probes p"], noise: Noise, keep: np.ndarray) -> bool:
+    if keep.max() >= std.shape[1]:
+        raise ValueError(f"The model gives {std.shape[1]} values, fewer than there are data.")
+    if isinstance(noise, FixedNoise):
+        weights = (noise.frame.inverse**2).sum(1)
+    elif isinstance(noise, EmulatedNoise):
+        emulator = noise.emulator.value
+        white, _ = emulator.whiten(np.eye(len(keep)), emulator.space.sample(_PROBES))
+        weights = (np.asarray(white, float) ** 2).sum(-1).max(0)
+    else:
+        return False
+    return bool((std[:, keep] ** 2 @ weights).max() < _NEGLIGIBLE_CHI2)

@@ -1,0 +1,183 @@
+"""The posterior's peak, by optax's L-BFGS on unconstrained space.
+
+The model is compiled once, as a value and a gradient. The line search and the curvature are
+host-side loops over that one function, since each traced copy of a model costs seconds to compile.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.inference.noise import Named
+from jaxemu.inference.posterior import Posterior
+from jaxemu.model import call, float_type
+
+_CANDIDATES = 64
+_MEMORY = 30
+_MAX_STEPS = 1000
+_MAX_MOVE = 2.0  # beyond a few units, the map to a bounded parameter is flat
+_NEGLIGIBLE_PEAK = 10.0  # nats below the highest
+
+Vector = Float[np.ndarray, " d"]
+Objective = Callable[[Vector], tuple[float, Vector]]
+
+
+class Optimum(NamedTuple):
+    """The maximum a posteriori point. `params` holds the fixed parameters too."""
+
+    params: dict[str, float]
+    log_prob: float
+    chi2: float
+
+
+class Peaks(NamedTuple):
+    """Local maxima on unconstrained space, highest first."""
+
+    positions: Float[np.ndarray, "n d"]
+    scale: Float[np.ndarray, "d d"]  # a root of the covariance around the highest
+
+
+def maximize(
+    posterior: Posterior, start: Named | None = None, starts: int = 4, seed: int = 0
+) -> Optimum:
+    """The highest point reached from `start`, or from the best `starts` of 64 random points."""
+    peaks = find_peaks(posterior, starts, np.random.default_rng(seed), start)
+    # The Jacobian holds those peaks off the edges. The posterior's own may be on one.
+    objective = partial(evaluate, posterior, jacobian=False)
+    ends = [_ascend(objective, position, peaks.scale, 1e-10) for position in peaks.positions]
+    value, position = max(ends, key=lambda end: end[0])
+    (_, (theta, chi2)), _ = call(_value_and_gradient, posterior, position, 0.0)
+    return Optimum(posterior.complete(np.asarray(theta).tolist()), value, float(chi2))
+
+
+def evaluate(posterior: Posterior, position: Vector, jacobian: bool = True) -> tuple[float, Vector]:
+    """The log-density on unconstrained space, and its gradient."""
+    (value, _), gradient = call(_value_and_gradient, posterior, position, float(jacobian))
+    return float(value), np.asarray(gradient, float)
+
+
+def find_peaks(
+    posterior: Posterior, starts: int, rng: np.random.Generator, start: Named | None = None
+) -> Peaks:
+    """Climb from several points, and drop the peaks that hold no probability to speak of."""
+    if not isinstance(starts, int | np.integer) or starts < 1:
+        raise ValueError(f"`starts` must be a positive integer; got {starts!r}.")
+    objective, identity = partial(evaluate, posterior), np.eye(len(posterior.names))
+    if start is None:
+        candidates = rng.normal(size=(max(_CANDIDATES, starts), len(identity)))
+    else:
+        candidates = _given_start(posterior, start)
+    values = np.array([_finite_value(posterior, position) for position in candidates])
+    ends = [_ascend(objective, candidates[i], identity, 1e-3) for i in np.argsort(-values)[:starts]]
+    scale = _curvature_scale(objective, max(ends, key=lambda end: end[0])[1])
+    ends = [_ascend(objective, position, scale, 1e-3) for _, position in ends]
+    ends.sort(key=lambda end: -end[0])
+    kept = np.array([position for value, position in ends if value > ends[0][0] - _NEGLIGIBLE_PEAK])
+    return Peaks(kept, _curvature_scale(objective, kept[0]))
+
+
+def _value_and_gradient(posterior: Posterior, position: Array, weight: Array) -> Any:
+    def density(u: Array) -> tuple[Array, tuple[Array, Array]]:
+        theta, log_prob, log_jacobian, chi2 = posterior.terms(u)
+        return log_prob + weight * log_jacobian, (theta, chi2)
+
+    return jax.value_and_grad(density, has_aux=True)(position)
+
+
+def _given_start(posterior: Posterior, start: Named) -> Float[np.ndarray, "n d"]:
+    theta = posterior.stack(start).reshape(-1, len(posterior.names))
+    if not jax.vmap(posterior.prior.region.contains)(theta).all():
+        raise ValueError("`start` is outside the priors or the models' domains.")
+    return np.asarray(posterior.unconstrain(start), float).reshape(theta.shape).clip(-3, 3)
+
+
+def _finite_value(posterior: Posterior, position: Vector) -> float:
+    value, gradient = evaluate(posterior, position)
+    if np.isfinite(value + gradient.sum()):
+        return value
+    params = {name: float(x) for name, x in posterior.constrain(position).items()}
+    place = ", ".join(f"{name} = {x:.5g}" for name, x in params.items())
+    try:  # with concrete values, a model inside the user's function can say what is wrong
+        posterior.likelihood.prediction(params | posterior.prior.fixed)
+        cause = ""
+    except ValueError as error:
+        cause = f" The model says: {error}"
+    raise ValueError(
+        f"The likelihood or its gradient is not finite at {place}, which the prior allows.{cause} "
+        "Narrow the prior, or give the Likelihood its model's `domain`."
+    )
+
+
+def _ascend(
+    objective: Objective, position: Vector, scale: Float[np.ndarray, "d d"], tolerance: float
+) -> tuple[float, Vector]:
+    """L-BFGS in the coordinates x of position + scale @ x, until three steps gain `tolerance`."""
+    (value, gradient), x, memory = objective(position), np.zeros(len(position)), None
+    history = [value]
+    for _ in range(_MAX_STEPS):
+        fresh, slope = memory is None, gradient @ scale
+        direction, memory = _lbfgs(memory, x, -slope)
+        step = _line_search(objective, position, value, gradient, -scale @ np.asarray(direction))
+        if step is None and fresh:
+            break
+        if step is None:  # negative curvature, or rounding, has spoilt the memory
+            memory = None
+            continue
+        length, value, gradient, position = step
+        x = x - length * np.asarray(direction)
+        history.append(value)
+        if len(history) > 3 and value - history[-4] < tolerance:
+            break
+    return value, position
+
+
+@jax.jit
+def _lbfgs(memory: Any, x: Array, gradient: Array) -> Any:
+    import optax
+
+    method = optax.scale_by_lbfgs(_MEMORY)
+    return method.update(gradient, method.init(x) if memory is None else memory, x)
+
+
+def _line_search(
+    objective: Objective, position: Vector, value: float, gradient: Vector, direction: Vector
+) -> tuple[float, float, Vector, Vector] | None:
+    """Bisect for a step that meets the weak Wolfe conditions, or at least gains something."""
+    slope = gradient @ direction
+    if not slope > 0:
+        return None
+    longest = _MAX_MOVE / abs(direction).max()
+    short, long, length, best = 0.0, np.inf, min(1.0, longest), None
+    for _ in range(25):
+        trial = position + length * direction
+        new_value, new_gradient = objective(trial)
+        if new_value > value + 1e-4 * length * slope and np.isfinite(new_gradient).all():
+            short, best = length, (length, new_value, new_gradient, trial)
+            if new_gradient @ direction < 0.9 * slope or length == longest:
+                break
+        elif length * slope < np.finfo(float_type()).eps * abs(value):
+            break
+        else:
+            long = length
+        length = min(4 * length, longest) if long == np.inf else short + (long - short) / 3
+    return best
+
+
+def _curvature_scale(objective: Objective, position: Vector) -> Float[np.ndarray, "d d"]:
+    """A root of the inverse Hessian, by differences that end up one standard deviation long.
+
+    Such steps are far above float32's noise, and they see the peak's width, not just its tip.
+    """
+    scale = 0.01 * np.eye(len(position))
+    for _ in range(3):
+        change = [objective(position - s)[1] - objective(position + s)[1] for s in scale.T]
+        hessian = np.nan_to_num(np.array(change) @ scale / 2, posinf=0, neginf=0)
+        # Priors give a curvature near 1 on this space. This floor holds where there is none.
+        values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+        precision = (vectors * abs(values)) @ vectors.T + 0.1 * scale.T @ scale
+        scale = scale @ np.linalg.inv(np.linalg.cholesky(precision)).T
+    return scale

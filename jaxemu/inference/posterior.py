@@ -1,0 +1,154 @@
+"""A likelihood and its priors, in the forms that NumPyro, BlackJAX and optimisers take."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxemu.covariance.matrices import finite_array
+from jaxemu.inference.likelihood import Likelihood
+from jaxemu.inference.noise import Named, Opaque
+from jaxemu.inference.priors import Prior, Priors
+from jaxemu.io.stored import Stored
+from jaxemu.model import call
+from jaxemu.space import unknown_name
+
+
+class Posterior(Stored):
+    """p(params | data), up to a constant.
+
+    Args:
+        priors: For each name: (low, high) for a uniform prior, a NumPyro distribution, or a number
+            to hold it at. A tuple of names takes a multivariate distribution. A parameter of the
+            likelihood's domains that is left out is uniform over them.
+        truncate: Accept priors with more than 1% of their mass outside the domains. Whatever
+            is outside is always cut off.
+    """
+
+    likelihood: Likelihood
+    _prior: Opaque
+
+    def __init__(
+        self, likelihood: Likelihood, priors: Priors | None = None, truncate: bool = False
+    ) -> None:
+        if not isinstance(likelihood, Likelihood):
+            raise ValueError(f"Expected a Likelihood; got a {type(likelihood).__name__}.")
+        self.likelihood = likelihood
+        priors = {} if priors is None else priors
+        self._prior = Opaque(Prior(priors, likelihood.domains, likelihood.names, truncate))
+
+    @property
+    def prior(self) -> Prior:
+        return self._prior.value
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The free parameters, in the order of the unconstrained vector."""
+        return self.prior.names
+
+    def with_data(self, data: ArrayLike) -> "Posterior":
+        """The same problem for other data, which needs no new compilation."""
+        return eqx.tree_at(lambda old: old.likelihood, self, self.likelihood.with_data(data))
+
+    def log_prob(self, params: Named) -> Float[Array, " *batch"]:
+        """The log-likelihood plus the log-prior, which is -inf outside the priors' region."""
+        return call(_log_prob, self, self.stack(params))
+
+    def log_density(self, position: Float[ArrayLike, " d"]) -> Float[Array, ""]:
+        """The log-posterior on unconstrained space, Jacobian included: BlackJAX's input."""
+        return call(_log_density, self, self._vector(position))
+
+    def constrain(self, position: Float[ArrayLike, "*batch d"]) -> dict[str, Array]:
+        """The free parameters at unconstrained positions."""
+        theta = call(_constrain, self, self._vector(position))
+        return {name: theta[..., i] for i, name in enumerate(self.names)}
+
+    def unconstrain(self, params: Named) -> Float[Array, "*batch d"]:
+        """The inverse of `constrain`."""
+        return call(_unconstrain, self, self.stack(params))
+
+    def numpyro_model(self) -> dict[str, Any]:
+        """A NumPyro model with one sample site for each free parameter; it returns their values."""
+        import numpyro
+        import numpyro.distributions as dist
+
+        values: dict[str, Any] = {}
+        for name in self.prior.region.order:
+            low, high = self.prior.region.interval(name, values)
+            has_low, has_high = map(math.isfinite, self.prior.region.box[name])
+            if has_low and has_high:
+                support = dist.constraints.interval(low, high)
+            elif has_low:
+                support = dist.constraints.greater_than(low)
+            else:
+                support = dist.constraints.less_than(high) if has_high else dist.constraints.real
+            values[name] = numpyro.sample(name, dist.ImproperUniform(support, (), ()))
+        theta = jnp.stack([values[name] for name in self.names])
+        numpyro.factor("log_prior", self.prior.log_prob(theta))
+        numpyro.factor("log_likelihood", self.likelihood.at(self.complete(theta))[0])
+        return values
+
+    def stack(self, params: Named) -> Float[Any, "*batch d"]:
+        """The free parameters as one array. Fixed ones may be given, at their values."""
+        if not isinstance(params, Mapping):
+            raise ValueError("Give the parameters as a mapping from names to values.")
+        fixed = self.prior.fixed
+        for name in params.keys() - set(self.names):
+            if name not in fixed:
+                raise ValueError(unknown_name(name, self.names))
+            if np.any(finite_array(params[name], name) != fixed[name]):
+                raise ValueError(f"{name} is held at {fixed[name]:g}; got {params[name]}.")
+        if missing := [name for name in self.names if name not in params]:
+            raise ValueError(f"Missing parameters: {', '.join(missing)}.")
+        traced = any(isinstance(params[name], jax.core.Tracer) for name in self.names)
+        xp: Any = jnp if traced else np
+        columns = [params[n] if traced else finite_array(params[n], n) for n in self.names]
+        return xp.stack(xp.broadcast_arrays(*columns), axis=-1)
+
+    def complete(self, theta: Float[Any, " d"]) -> dict[str, Any]:
+        """All the likelihood's parameters, free and fixed, at one point."""
+        return dict(zip(self.names, theta, strict=True)) | self.prior.fixed
+
+    def terms(self, position: Float[Array, " d"]) -> tuple[Array, Array, Array, Array]:
+        """The parameters, the log-posterior, the log-Jacobian and chi^2 at one position."""
+        theta, log_jacobian = self.prior.region.constrain(position)
+        log_likelihood, chi2 = self.likelihood.at(self.complete(theta))
+        return theta, log_likelihood + self.prior.log_prob(theta), log_jacobian, chi2
+
+    def _vector(self, position: Any) -> Any:
+        if not isinstance(position, jax.Array):
+            position = finite_array(position, "The position")
+        if position.shape[-1:] != (len(self.names),):
+            raise ValueError(
+                f"A position has shape (..., {len(self.names)}), not {position.shape}."
+            )
+        return position
+
+
+def _log_prob(posterior: Posterior, theta: Array) -> Array:
+    def at(point: Array) -> Array:
+        value = posterior.likelihood.at(posterior.complete(point))[0]
+        inside = posterior.prior.region.contains(point)
+        return jnp.where(inside, value + posterior.prior.log_prob(point), -jnp.inf)
+
+    return jnp.vectorize(at, signature="(d)->()")(theta)
+
+
+def _log_density(posterior: Posterior, position: Array) -> Array:
+    _, log_prob, log_jacobian, _ = jnp.vectorize(posterior.terms, signature="(d)->(d),(),(),()")(
+        position
+    )
+    return log_prob + log_jacobian
+
+
+def _constrain(posterior: Posterior, position: Array) -> Array:
+    return jnp.vectorize(posterior.prior.region.constrain, signature="(d)->(d),()")(position)[0]
+
+
+def _unconstrain(posterior: Posterior, theta: Array) -> Array:
+    return jnp.vectorize(posterior.prior.region.unconstrain, signature="(d)->(d)")(theta)

@@ -1,0 +1,144 @@
+"""Priors on named parameters, confined to where every model is defined."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.inference.region import Limit, Region
+from jaxemu.space import Range, Space, unknown_name
+
+Priors = Mapping[Any, Any]
+
+_DRAWS = 4096
+_TOLERATED_MASS = 0.01
+
+
+class Prior:
+    """The product of the user's priors, uniform for the rest of the domains' parameters."""
+
+    def __init__(
+        self, priors: Priors, domains: Sequence[Space], known: Sequence[str] | None, truncate: bool
+    ) -> None:
+        if not isinstance(priors, Mapping):
+            raise ValueError("The priors must be a mapping from names to priors.")
+        self.fixed: dict[str, float] = {}
+        self._box: dict[str, tuple[float, float]] = {}
+        self._distributions: dict[tuple[str, ...], Any] = {}
+        for key, prior in priors.items():
+            self._add((key,) if isinstance(key, str) else key, prior, known)
+        stated = list(self._box)
+        rest = [name for space in domains for name in space.names if name not in self.fixed]
+        self.names = tuple(dict.fromkeys([*stated, *rest]))
+        if not self.names:
+            raise ValueError("No parameter is free: give at least one a range or a distribution.")
+        limits = [limit for space in domains for limit in self._limits(space)]
+        draws = self._draw()
+        if not truncate:
+            for limit in limits:
+                _require_inside(limit, draws)
+        box = {name: self._box.get(name, (-math.inf, math.inf)) for name in self.names}
+        self.region = Region(box, limits, draws)
+
+    def log_prob(self, theta: Float[Array, " d"]) -> Float[Array, ""]:
+        """The log-density, up to a constant, of a point that is inside `region`."""
+        total = jnp.zeros((), theta.dtype)
+        for names, distribution in self._distributions.items():
+            values = theta[np.array([self.names.index(name) for name in names])]
+            total += distribution.log_prob(values.reshape(distribution.shape())).sum()
+        return total
+
+    def _add(self, names: Any, prior: Any, known: Sequence[str] | None) -> None:
+        if not isinstance(names, tuple) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"A prior's key is a name or a tuple of names; got {names!r}.")
+        for name in names:
+            if known is not None and name not in known:
+                raise ValueError(unknown_name(name, known))
+            if name in self.fixed or name in self._box or names.count(name) > 1:
+                raise ValueError(f"{name} has two priors.")
+        if hasattr(prior, "log_prob") and hasattr(prior, "support"):
+            self._box |= _support(names, prior)
+            self._distributions[names] = prior
+        elif len(names) == 1 and isinstance(prior, tuple | list):
+            limits = Space({names[0]: prior}).ranges[0]
+            if limits != Range(limits.low, limits.high):
+                raise ValueError(f"A uniform prior on {names[0]} is (low, high); got {prior!r}.")
+            self._box[names[0]] = limits.low, limits.high
+        elif len(names) == 1 and _is_number(prior):
+            self.fixed[names[0]] = float(prior)
+        else:
+            raise ValueError(
+                f"The prior on {', '.join(names)} must be (low, high), a NumPyro distribution, or "
+                f"a finite number to hold it at; got {prior!r}."
+            )
+
+    def _limits(self, space: Space) -> list[Limit]:
+        """The space's limits on the free parameters. Those on fixed ones alone are checked."""
+        limits, held = [], {}
+        for name, allowed in zip(space.names, space.ranges, strict=True):
+            terms = {other: factor for other, factor in allowed.plus if factor} | {name: 1.0}
+            free = {other: factor for other, factor in terms.items() if other not in self.fixed}
+            shift = sum(terms[other] * self.fixed[other] for other in terms.keys() - free.keys())
+            if free:
+                limits.append(Limit(free, allowed.low - shift, allowed.high - shift, allowed.hint))
+            else:
+                held[name] = allowed
+        if held:
+            Space(held).stack({name: self.fixed[name] for name in held})
+        return limits
+
+    def _draw(self) -> dict[str, np.ndarray]:
+        """Draws from the priors that the user stated."""
+
+        @jax.jit
+        def from_distributions() -> list[Array]:
+            keys = jax.random.split(jax.random.key(0), len(self._distributions))
+            pairs = zip(self._distributions.values(), keys, strict=True)
+            return [prior.sample(key, (_DRAWS,)).reshape(_DRAWS, -1).T for prior, key in pairs]
+
+        draws: dict[str, np.ndarray] = {}
+        if self._distributions:
+            for names, values in zip(self._distributions, from_distributions(), strict=True):
+                draws |= zip(names, np.asarray(values, float), strict=True)
+                if not np.isfinite(values).all():
+                    raise ValueError(f"The prior on {', '.join(names)} has invalid arguments.")
+        rng = np.random.default_rng(0)
+        return draws | {n: rng.uniform(*self._box[n], _DRAWS) for n in self._box if n not in draws}
+
+
+def _is_number(value: Any) -> bool:
+    scalar = isinstance(value, np.ndarray | jax.Array) and value.ndim == 0
+    return (scalar or isinstance(value, Real)) and math.isfinite(value)
+
+
+def _support(names: tuple[str, ...], distribution: Any) -> dict[str, tuple[float, float]]:
+    from numpyro.distributions import constraints
+
+    support, label = distribution.support, ", ".join(names)
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    if math.prod(distribution.shape()) != len(names):
+        raise ValueError(f"The prior on {label} has shape {distribution.shape()}.")
+    bounded = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
+    if support.is_discrete or not (bounded or isinstance(support, type(constraints.real))):
+        raise ValueError(f"The prior on {label} must be continuous, on an interval.")
+    sides = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+    low, high = (np.broadcast_to(np.ravel(side), len(names)).tolist() for side in sides)
+    return dict(zip(names, zip(low, high, strict=True), strict=True))
+
+
+def _require_inside(limit: Limit, draws: Mapping[str, np.ndarray]) -> None:
+    if not limit.terms.keys() <= draws.keys():
+        return
+    values = sum(factor * draws[name] for name, factor in limit.terms.items())
+    outside = np.mean((values < limit.low) | (values > limit.high))
+    if outside > _TOLERATED_MASS:
+        raise ValueError(
+            f"The prior is wider than the model's domain: {outside:.0%} of it has {limit}. Narrow "
+            f"it, or pass truncate=True to cut it off there. {limit.hint}".strip()
+        )

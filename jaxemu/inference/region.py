@@ -1,0 +1,130 @@
+"""The region that parameters may take, and a smooth map onto it from all of R^d."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtr, ndtri
+from jaxtyping import Array, Bool, Float
+
+
+class Limit(NamedTuple):
+    """low <= sum(factor * parameter) <= high."""
+
+    terms: Mapping[str, float]
+    low: float
+    high: float
+    hint: str
+
+    def __str__(self) -> str:
+        terms = [n if factor == 1 else f"{factor:g} {n}" for n, factor in self.terms.items()]
+        return f"{' + '.join(terms)} outside [{self.low:.7g}, {self.high:.7g}]"
+
+
+class Region:
+    """A box cut by linear limits.
+
+    A parameter with two bounds is low + (high - low) Phi(u), so a uniform prior becomes a standard
+    normal, and whatever the data leave unconstrained is as easy to sample as can be. A limit on
+    several parameters bounds the last of them, given the others.
+    """
+
+    def __init__(
+        self,
+        box: Mapping[str, tuple[float, float]],
+        limits: Sequence[Limit],
+        draws: Mapping[str, np.ndarray],
+    ) -> None:
+        self.names = tuple(box)
+        self.box = _tighten(dict(box), limits)
+        joint = [limit for limit in limits if len(limit.terms) > 1]
+        dependent = {list(limit.terms)[-1] for limit in joint}
+        self.order = sorted(self.names, key=lambda name: name in dependent)
+        self._joint: dict[str, list[Limit]] = {}
+        for limit in sorted(joint, key=lambda limit: max(map(self.order.index, limit.terms))):
+            self._joint.setdefault(max(limit.terms, key=self.order.index), []).append(limit)
+        self._low, self._high = np.array(list(self.box.values())).T
+        self._closed = np.isfinite(self._low) & np.isfinite(self._high)
+        self._side = np.isfinite(self._low) * 1.0 - np.isfinite(self._high)  # +-1 if one-sided
+        self._origin, self._scale = np.array([self._placement(n, draws) for n in self.names]).T
+
+    def interval(self, name: str, earlier: Mapping[str, Any]) -> tuple[Any, Any]:
+        """A parameter's bounds, given those before it in `order`."""
+        low: Any = self.box[name][0]
+        high: Any = self.box[name][1]
+        for limit in self._joint.get(name, ()):
+            rest = sum(f * earlier[other] for other, f in limit.terms.items() if other != name)
+            factor = limit.terms[name]
+            ends = [(limit.low - rest) / factor, (limit.high - rest) / factor]
+            low = jnp.maximum(low, ends[factor < 0])
+            high = jnp.minimum(high, ends[factor > 0])
+        return low, high
+
+    def constrain(self, u: Float[Array, " d"]) -> tuple[Float[Array, " d"], Float[Array, ""]]:
+        """The parameters at `u`, and the logarithm of the map's Jacobian up to a constant."""
+        origin, scale, side = (
+            np.array(x, u.dtype) for x in (self._origin, self._scale, self._side)
+        )
+        fraction, open_ended = ndtr(u), u
+        log_jacobian = -0.5 * (jnp.where(self._closed, u, 0) ** 2).sum()
+        if side.any():
+            open_ended = jnp.where(side != 0, side * jax.nn.softplus(u), u)
+            log_jacobian += jnp.where(side != 0, jax.nn.log_sigmoid(u), 0).sum()
+        theta = origin + scale * jnp.where(self._closed, fraction, open_ended)
+        for name in self._joint:
+            index = self.names.index(name)
+            low, high = self.interval(name, dict(zip(self.names, theta, strict=True)))
+            theta = theta.at[index].set(low + (high - low) * fraction[index])
+            log_jacobian += jnp.log(jnp.maximum(high - low, 0))
+        # Rounding must not carry a parameter past its bound.
+        low, high = np.array(self._low, u.dtype), np.array(self._high, u.dtype)
+        return theta + jax.lax.stop_gradient(theta.clip(low, high) - theta), log_jacobian
+
+    def unconstrain(self, theta: Float[Array, " d"]) -> Float[Array, " d"]:
+        """The inverse of `constrain`."""
+        origin, scale, side = (
+            np.array(x, theta.dtype) for x in (self._origin, self._scale, self._side)
+        )
+        reduced = (theta - origin) / scale
+        for name in self._joint:
+            index = self.names.index(name)
+            low, high = self.interval(name, dict(zip(self.names, theta, strict=True)))
+            reduced = reduced.at[index].set((theta[index] - low) / (high - low))
+        beyond = jnp.where(side != 0, side * reduced, 1)
+        open_ended = jnp.where(side != 0, beyond + jnp.log(-jnp.expm1(-beyond)), reduced)
+        edge = jnp.finfo(theta.dtype).eps
+        return jnp.where(self._closed, ndtri(reduced.clip(edge, 1 - edge)), open_ended)
+
+    def contains(self, theta: Float[Array, " d"]) -> Bool[Array, ""]:
+        named, inside = dict(zip(self.names, theta, strict=True)), jnp.array(True)
+        for name in self.names:
+            low, high = self.interval(name, named)
+            inside &= (named[name] >= low) & (named[name] <= high)
+        return inside
+
+    def _placement(self, name: str, draws: Mapping[str, np.ndarray]) -> tuple[float, float]:
+        """The origin and the scale of a parameter's map: its bounds, or else its prior's."""
+        low, high = self.box[name]
+        if math.isfinite(high - low):
+            return low, high - low
+        lower, median, upper = np.percentile(draws[name], [16, 50, 84])
+        edge = next((side for side in (low, high) if math.isfinite(side)), None)
+        return (median, (upper - lower) / 2) if edge is None else (edge, abs(median - edge))
+
+
+def _tighten(
+    box: dict[str, tuple[float, float]], limits: Sequence[Limit]
+) -> dict[str, tuple[float, float]]:
+    """Shrink each side of the box to what the limits allow, whatever the other parameters are."""
+    for limit in sorted(limits, key=lambda limit: len(limit.terms)) * 2:
+        for name, factor in limit.terms.items():
+            others = [sorted(f * x for x in box[n]) for n, f in limit.terms.items() if n != name]
+            least, most = (sum(ends[side] for ends in others) for side in (0, 1))
+            low, high = sorted([(limit.low - most) / factor, (limit.high - least) / factor])
+            box[name] = max(box[name][0], low), min(box[name][1], high)
+            if box[name][0] >= box[name][1]:
+                raise ValueError(f"The priors and the domains leave no room: all has {limit}.")
+    return box
