@@ -168,7 +168,7 @@ def _stretch(z: Any) -> Any:
 
 def _checked_distributions(z: ArrayLike, nz: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The samples, without the empty ones far from every source."""
-    samples, density = concrete("z", z), np.atleast_2d(_concrete("nz", nz))
+    samples, density = concrete("z", z), np.atleast_2d(concrete("nz", nz))
     if samples.ndim != 1 or len(samples) < 3 or density.shape[1:] != samples.shape:
         raise ValueError(
             "z must be a vector of 3 or more redshifts and nz have shape (bins, len(z)); "
