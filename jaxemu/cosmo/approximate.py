@@ -30,6 +30,15 @@ class Recipe(NamedTuple):
     dynamic_dark_energy: bool = False
 
 
+class LinearSpectra(NamedTuple):
+    """Delta^2 of cold and of total matter, at the wavenumbers asked for and on the fixed grid."""
+
+    cold: Float[Array, "z k"]
+    total: Float[Array, "z k"]
+    cold_on_grid: Float[Array, "z grid"]
+    total_on_grid: Float[Array, "z grid"]
+
+
 def approximate_power(
     params: Params,
     k: ArrayLike,
@@ -75,56 +84,63 @@ def _power_on_mesh(cosmology: Cosmology, k: Array, z: Array, recipe: Recipe) -> 
 
 
 def _sigma(cosmology: Cosmology, radius: Array, z: Array, recipe: Recipe) -> Array:
-    _, total = linear_spectra(cosmology, wavenumber_grid()[0][None], z.ravel(), recipe)
-    return jnp.sqrt(variance(total, radius)).reshape(z.shape + radius.shape)
+    linear = linear_spectra(cosmology, jnp.ones((1, 0)), z.ravel(), recipe)
+    return jnp.sqrt(variance(linear.total_on_grid, radius)).reshape(z.shape + radius.shape)
 
 
 def dimensionless_power(
     cosmology: Cosmology, k: Float[Array, "#z k"], z: Float[Array, " z"], recipe: Recipe
 ) -> Float[Array, "z k"]:
     """Delta^2 = k^3 P / (2 pi^2) of one cosmology; each redshift may have its own row of k."""
-    if not recipe.nonlinear:
-        return linear_spectra(cosmology, k, z, recipe)[0 if recipe.cold else 1]
-    grid, n = wavenumber_grid()[0], k.shape[1]
-    both = jnp.concatenate([k, jnp.broadcast_to(grid, (len(k), len(grid)))], axis=1)
-    cold, total = linear_spectra(cosmology, both, z, recipe)
-    cold, on_grid, total = cold[:, :n], cold[:, n:], total[:, :n]
+    linear = linear_spectra(cosmology, k, z, recipe)
+    if recipe.nonlinear:
+        return with_halofit(cosmology, k, z, linear, recipe)
+    return linear.cold if recipe.cold else linear.total
+
+
+def with_halofit(
+    cosmology: Cosmology, k: Array, z: Array, linear: LinearSpectra, recipe: Recipe
+) -> Float[Array, "z k"]:
+    """The nonlinear Delta^2 that goes with `linear_spectra` of the same arguments."""
     concentration = concentration_ratio(cosmology, z) if recipe.dynamic_dark_energy else 1.0
     massless = dataclasses.replace(cosmology, omega_nu=0.0)
-    factor = boost(massless, k, z, cold, on_grid, concentration=concentration)
+    factor = boost(massless, k, z, linear.cold, linear.cold_on_grid, concentration=concentration)
     if recipe.cold:
-        return cold * factor
-    ln_ratio = (jnp.log(cold) - jnp.log(total)) / 2
+        return linear.cold * factor
+    ln_ratio = (jnp.log(linear.cold) - jnp.log(linear.total)) / 2
     share = (1 - cosmology.omega_nu / cosmology.omega_m) * jnp.exp(ln_ratio)
-    return total * (1 + share * (jnp.sqrt(factor) - 1)) ** 2
+    return linear.total * (1 + share * (jnp.sqrt(factor) - 1)) ** 2
 
 
 def linear_spectra(
     cosmology: Cosmology, k: Float[Array, "#z k"], z: Float[Array, " z"], recipe: Recipe
-) -> tuple[Float[Array, "z k"], Float[Array, "z k"]]:
-    """The linear Delta^2 of cold matter and of total matter, for one cosmology."""
-    today = jnp.zeros(1)
-    growth = growth_of(cosmology, jnp.concatenate([z, today]))[:, None]
-    cold, total = _ln_amplitudes(cosmology, k, z, growth[:-1], recipe)
+) -> LinearSpectra:
+    """The linear spectra of one cosmology.
+
+    `k`, the grid and the row at z = 0 that sets sigma_8 go through each formula together, since
+    every further copy of one costs seconds when a gradient is compiled.
+    """
+    grid, n, z = wavenumber_grid()[0], k.shape[1], jnp.append(z, 0.0)
+
+    def mesh(flat: Array) -> Array:
+        rows = flat[: k.size].reshape(k.shape)
+        rows = rows if len(k) == 1 else jnp.concatenate([rows, rows[:1]])
+        return jnp.hstack([rows, jnp.broadcast_to(flat[k.size :], (len(rows), len(grid)))])
+
+    flat = jnp.append(k, grid)
+    shape = (transfer if recipe.wiggles else smooth_transfer)(cosmology, flat)
+    growth = growth_of(cosmology, z)[:, None]
+    common = mesh(jnp.log(shape) + (cosmology.n_s + 3) / 2 * jnp.log(flat / PIVOT)) + jnp.log(
+        growth
+    )
+    if recipe.dynamic_dark_energy:
+        common += dark_energy_clustering(cosmology, mesh(flat), z)
+    cold, total = (2 * (common + x) for x in neutrino_suppression(cosmology, mesh(flat), growth))
     if cosmology.A_s is None:
-        _, on_grid = _ln_amplitudes(
-            cosmology, wavenumber_grid()[0][None], today, growth[-1:], recipe
-        )
-        unscaled = variance(jnp.exp(2 * on_grid[0]), 8 / cosmology.h)
+        unscaled = variance(jnp.exp(total[-1, n:]), 8 / cosmology.h)
         ln_scale = 2 * jnp.log(cosmology.sigma_8) - jnp.log(unscaled)
     else:
         poisson = 0.4 * (PIVOT * HUBBLE_DISTANCE) ** 2 / cosmology.omega_m
         ln_scale = jnp.log(cosmology.A_s * poisson**2)
-    return jnp.exp(2 * cold + ln_scale), jnp.exp(2 * total + ln_scale)
-
-
-def _ln_amplitudes(
-    cosmology: Cosmology, k: Array, z: Array, growth: Array, recipe: Recipe
-) -> tuple[Array, Array]:
-    """ln Delta of cold and of total matter, up to a constant."""
-    shape = (transfer if recipe.wiggles else smooth_transfer)(cosmology, k)
-    common = jnp.log(shape) + (cosmology.n_s + 3) / 2 * jnp.log(k / PIVOT) + jnp.log(growth)
-    if recipe.dynamic_dark_energy:
-        common += dark_energy_clustering(cosmology, k, z)
-    cold, total = neutrino_suppression(cosmology, k, growth)
-    return common + cold, common + total
+    cold, total = jnp.exp(cold[:-1] + ln_scale), jnp.exp(total[:-1] + ln_scale)
+    return LinearSpectra(cold[:, :n], total[:, :n], cold[:, n:], total[:, n:])

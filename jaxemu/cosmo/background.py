@@ -19,7 +19,7 @@ MAX_REDSHIFT = 1500.0
 
 # ln a of the growth solution. It runs past today, so that z = 0 is an interior point.
 _GROWTH_RANGE = (-7.4, 0.1)
-_GROWTH_TERMS = 24
+_GROWTH_TERMS = 32
 
 
 def redshifts(z: ArrayLike) -> Float[Array, "*z"]:

@@ -189,6 +189,6 @@ def _checked_distributions(z: ArrayLike, nz: ArrayLike) -> tuple[np.ndarray, np.
     keep = slice(max(occupied[0] - 3, 0), occupied[-1] + 4)
     if samples[occupied[-1]] > MAX_SOURCE_REDSHIFT:
         raise ValueError(
-            f"nz has sources at z = {samples[occupied[-1]]:g}; the limit is {MAX_SOURCE_REDSHIFT:g}."
+            f"nz reaches z = {samples[occupied[-1]]:g}; the limit is {MAX_SOURCE_REDSHIFT:g}."
         )
     return samples[keep], density[:, keep]

@@ -11,10 +11,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu.cosmo import hankel
-from jaxemu.cosmo.approximate import Recipe, dimensionless_power, linear_spectra
+from jaxemu.cosmo.approximate import Recipe, linear_spectra, with_halofit
 from jaxemu.cosmo.halo_model import HaloTables
 from jaxemu.cosmo.limber import Distributions, LineOfSight, Planes, pair_products
-from jaxemu.cosmo.numerics import wavenumber_grid
 from jaxemu.cosmo.parameters import Cosmology, Params, checked, concrete, for_each
 from jaxemu.io.stored import Stored
 from jaxemu.model import call
@@ -154,15 +153,14 @@ def _covariance(cosmology: Cosmology, survey: _Survey, area: Array, noise: Any) 
     line = survey.line
     geometry = line.geometry(cosmology)
     kernels = line.lensing(cosmology, geometry)
-    cold, _ = linear_spectra(cosmology, wavenumber_grid()[0][None], line.z, Recipe())
-    halos = survey.halos.halos(cosmology, line.z, geometry.nodes, cold)
-
     k = survey.ell / geometry.nodes[:, None]
-    recipe = Recipe(nonlinear=not survey.halo_spectrum)
-    power = dimensionless_power(cosmology, k, line.z, recipe) * jnp.exp(-3 * jnp.log(k))
-    power *= 2 * jnp.pi**2
+    linear = linear_spectra(cosmology, k, line.z, Recipe())
+    halos = survey.halos.halos(cosmology, line.z, geometry.nodes, linear.cold_on_grid)
+    volume = 2 * jnp.pi**2 * jnp.exp(-3 * jnp.log(k))
     if survey.halo_spectrum:
-        power = survey.halos.power(halos, power)
+        power = survey.halos.power(halos, volume * linear.total)
+    else:
+        power = volume * with_halofit(cosmology, k, line.z, linear, Recipe())
     c_ell = matmul(line.weights(geometry, kernels), power)
     gaussian = _gaussian(survey, c_ell, noise)
 
