@@ -11,11 +11,11 @@ from scipy.interpolate import CubicSpline
 
 from jaxemu.cosmo.background import hubble_from_cmb
 from jaxemu.cosmo.parameters import DEFAULTS, LIMITS, Cosmology, checked
+from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA
 from jaxemu.space import unknown_name
 
 Spectrum = Float[np.ndarray, "nz nk"]
 
-NEUTRINO_EV_PER_OMEGA = 93.14
 PILOT_AMPLITUDE = 2e-9
 NAMES = (*LIMITS, "log10_T_agn")
 FEEDBACK_LIMITS = (6.5, 9.5)

@@ -1,0 +1,332 @@
+"""A function of the parameters, k and z: what a spectrum and a baryon factor have in common."""
+
+import dataclasses
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxemu.chunks import over_rows
+from jaxemu.cosmo.power_parameters import PowerParameters
+from jaxemu.cosmo.power_terms import UNITS, Factor, Query, Term, check_axis, within
+from jaxemu.cosmo.tails import K_LIMITS, Z_LIMITS, Tails
+from jaxemu.emulator import Emulator
+from jaxemu.io.stored import Stored
+from jaxemu.model import Model, call
+from jaxemu.moving_prediction import predict_rows
+from jaxemu.prediction import Prediction
+from jaxemu.space import Parameters, Space, as_floats
+from jaxemu.surface import combined
+from jaxemu.tracing import is_traced
+
+_EXTEND = "`extended()` continues the spectrum beyond it."
+
+
+class Request(NamedTuple):
+    """The static options of a call. If `paired`, k has one row for each redshift."""
+
+    units: str
+    linear: bool = False
+    paired: bool = False
+
+
+class PowerFunction(Model):
+    """exp of a sum of `terms`, at any k and z.
+
+    `params` is a mapping from names to values, or an array (..., d) in the order of `space.names`.
+    k is in 1/Mpc and P in Mpc^3, or with `units="h/Mpc"` in h/Mpc and (Mpc/h)^3. Outside the
+    domain, in the parameters, k or z, concrete input raises ValueError and traced input gives NaN.
+    """
+
+    parameters: PowerParameters
+    terms: tuple[Term, ...]
+    factors: tuple[Factor, ...] = eqx.field(default=(), kw_only=True)
+    tails: Tails | None = eqx.field(default=None, kw_only=True)
+
+    @property
+    def space(self) -> Space:
+        """The free parameters and their domain."""
+        return self.parameters.space
+
+    @property
+    def units(self) -> str:
+        """The units of k in the training data, and of `k_range`."""
+        return self.terms[0].units
+
+    @property
+    def k_range(self) -> tuple[float, float]:
+        """The trained range of k, which `extended()` does not change."""
+        return _overlap([term.k_range for term in self.terms if term.units == self.units])
+
+    @property
+    def z_range(self) -> tuple[float, float]:
+        """The trained range of z, which `extended()` does not change."""
+        return _overlap([term.z_range for term in self.terms])
+
+    def __call__(
+        self, params: Parameters, k: ArrayLike, z: ArrayLike, units: str = "1/Mpc"
+    ) -> Float[Array, "*batch_z_k"]:
+        """The values, of shape (..., nz, nk). A scalar k or z drops its axis."""
+        return evaluate(self, params, k, z, Request(units))
+
+    def predict(
+        self,
+        params: Parameters,
+        k: ArrayLike,
+        z: ArrayLike,
+        units: str = "1/Mpc",
+        linear: bool = False,
+    ) -> Prediction:
+        """The values and the emulator's error, which leaves out that of the simulator itself."""
+        return predict(self, params, k, z, Request(units, linear))
+
+    def along(
+        self,
+        params: Parameters,
+        k: Float[ArrayLike, "nz nk"],
+        z: Float[ArrayLike, " nz"],
+        units: str = "1/Mpc",
+        linear: bool = False,
+    ) -> Float[Array, "*batch nz nk"]:
+        """The values with a row of k for each redshift, as a Limber integral needs them."""
+        return evaluate(self, params, k, z, Request(units, linear, paired=True))
+
+    def predict_along(
+        self,
+        params: Parameters,
+        k: Float[ArrayLike, "nz nk"],
+        z: Float[ArrayLike, " nz"],
+        units: str = "1/Mpc",
+        linear: bool = False,
+    ) -> Prediction:
+        """`along`, with the emulator's error."""
+        return predict(self, params, k, z, Request(units, linear, paired=True))
+
+    def at(
+        self, k: ArrayLike, z: ArrayLike, units: str = "1/Mpc", linear: bool = False
+    ) -> "FixedGrid":
+        """A function of the parameters alone, with all else precomputed: the fastest way."""
+        request = Request(units, linear)
+        if is_traced((k, z)):
+            raise ValueError(
+                "`at` precomputes, so it needs concrete k and z. Call the model itself."
+            )
+        k, z = (np.array(axis, float) for axis in _checked_points(self, None, k, z, request))
+        terms = self.terms_for(linear)
+        constant = not self.factors and all(_covers(term, k, z, units) for term in terms)
+        if constant and len(terms) == 1 and (emulator := _on_points(terms[0], k, z)):
+            return FixedGrid(self.parameters, emulator, (), None, self.spare_names(linear))
+        if all(within(z, term.z_range).all() for term in terms):
+            terms = tuple(term.at_redshifts(z.ravel()) for term in terms)
+        factors, tails = () if linear else self.factors, None if constant else self.tails
+        function = PowerFunction(self.parameters, terms, factors=factors, tails=tails)
+        return FixedGrid(self.parameters, function, (k, z), units, self.spare_names(linear))
+
+    def extended(self) -> Self:
+        """The same inside the trained range, and continued for any k and for z to 1500."""
+        if self.terms[0].role != "baryons":
+            self.parameters.require(("omega_m", "omega_b", "h", "n_s"), "Extending a spectrum")
+            if not self.parameters.knows("A_s"):
+                self.parameters.require(["sigma_8"], "Extending a spectrum")
+        return self if self.tails else dataclasses.replace(self, tails=Tails())
+
+    def stack(self, params: Parameters) -> Float[Any, "*batch d"]:
+        """The free parameters as one array, after defaults, conversions and the range check."""
+        return self.parameters.stack(params)
+
+    def terms_for(self, linear: bool) -> tuple[Term, ...]:
+        """The terms of the function itself, or of its linear spectrum."""
+        if linear:
+            raise ValueError("This model has no linear spectrum.")
+        return self.terms
+
+    def spare_names(self, linear: bool) -> tuple[str, ...]:
+        """The parameters that have no effect, and so may be left out."""
+        return ()
+
+    def __repr__(self) -> str:
+        (k_low, k_high), (z_low, z_high) = self.k_range, self.z_range
+        return (
+            f"{type(self).__name__}({', '.join(self.space.names)}; k {k_low:.3g} to {k_high:.3g} "
+            f"{self.units}, z {z_low:.3g} to {z_high:.3g}{', extended' if self.tails else ''})"
+        )
+
+
+class FixedGrid(Stored):
+    """A spectrum at fixed k and z, from `at`. It is called like an `Emulator`."""
+
+    parameters: PowerParameters
+    model: Any  # an Emulator of these very points, or a PowerFunction and its `points`
+    points: tuple[np.ndarray, ...]
+    units: str | None = eqx.field(static=True)
+    spare: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def space(self) -> Space:
+        """The free parameters and their domain."""
+        return self.parameters.space
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one spectrum."""
+        return self.points[1].shape + self.points[0].shape if self.points else self.model.shape
+
+    def __call__(self, params: Parameters) -> Float[Array, "*batch_z_k"]:
+        theta = self.parameters.stack(params, self.spare)
+        if self.units is None:
+            return call(_emulated, self.model, theta)
+        _check_cosmology(self.model, theta, self.points[0], Request(self.units))
+        return call(_values_on_grid, self, theta)
+
+    def predict(self, params: Parameters) -> Prediction:
+        """The values and the emulator's error."""
+        theta = self.parameters.stack(params, self.spare)
+        if self.units is None:
+            return self.model.predict(theta)
+        return self.model.predict(theta, *self.points, self.units)
+
+
+def evaluate(model: PowerFunction, params: Parameters, k: Any, z: Any, request: Request) -> Array:
+    """Check the input, and compute the values under jit."""
+    theta = _stack(model, params, request)
+    k, z = _checked_points(model, theta, k, z, request)
+    return call(_with_request(_values, request), model, theta, k, z)
+
+
+def predict(
+    model: PowerFunction, params: Parameters, k: Any, z: Any, request: Request
+) -> Prediction:
+    """Check the input, and compute the values and their error under jit."""
+    theta = _stack(model, params, request)
+    k, z = _checked_points(model, theta, k, z, request)
+    return predict_rows(_with_request(_prediction, request), model, theta, k, z)
+
+
+def _stack(model: PowerFunction, params: Parameters, request: Request) -> Any:
+    return model.parameters.stack(params, model.spare_names(True) if request.linear else ())
+
+
+def _terms(model: PowerFunction, request: Request) -> tuple[Term, ...]:
+    return model.terms_for(True) if request.linear else model.terms
+
+
+def _checked_points(model: PowerFunction, theta: Any, k: Any, z: Any, request: Request) -> Any:
+    if not isinstance(request.units, str) or request.units not in UNITS:
+        raise ValueError(f'units must be "1/Mpc" or "h/Mpc"; got {request.units!r}.')
+    k, z, terms = as_floats(k, "k"), as_floats(z, "z"), _terms(model, request)
+    if request.paired and (k.ndim != 2 or z.shape != k.shape[:1]):
+        raise ValueError(f"k must be (nz, nk) and z (nz,); got shapes {k.shape} and {z.shape}.")
+    if not request.paired and max(k.ndim, z.ndim) > 1:
+        raise ValueError(
+            f"k and z must be numbers or vectors; got shapes {k.shape} and {z.shape}. `along` "
+            "takes one row of k for each redshift."
+        )
+    for term in terms:
+        k_range, z_range, advice = _limits(model, term)
+        if not isinstance(z, jax.core.Tracer):
+            check_axis("z", np.asarray(z), z_range, "", advice)
+        if term.units != request.units:
+            model.parameters.require(["h"], f"Converting from {term.units} to {request.units}")
+        elif not isinstance(k, jax.core.Tracer):
+            check_axis("k", np.asarray(k), k_range, f" {term.units}", advice)
+    if theta is not None:
+        _check_cosmology(model, theta, k, request)
+    return k, z
+
+
+def _check_cosmology(model: PowerFunction, theta: Any, k: Any, request: Request) -> None:
+    """The checks that depend on derived parameters: borrowed domains, and k in other units."""
+    terms = [term for term in _terms(model, request) if term.domain or term.units != request.units]
+    if not terms or isinstance(theta, jax.core.Tracer):
+        return
+    values = model.parameters.values(np.asarray(theta))
+    for term in terms:
+        if term.domain is not None:
+            term.domain.stack({name: values[name] for name in term.domain.names})
+        if (
+            term.units != request.units
+            and not is_traced((k, values["h"]))
+            and theta.size
+            and k.size
+        ):
+            scale = np.asarray(Query(values, k, k, request.units).k_unit(term.units))
+            ends = np.outer([scale.min(), scale.max()], [np.min(k), np.max(k)])
+            k_range, _, advice = _limits(model, term)
+            advice = f"It was given in {request.units}. {advice}"
+            check_axis("k", ends, k_range, f" {term.units}", advice)
+
+
+def _limits(model: PowerFunction, term: Term) -> tuple[Any, Any, str]:
+    return (K_LIMITS, Z_LIMITS, "") if model.tails else (term.k_range, term.z_range, _EXTEND)
+
+
+@cache
+def _with_request(function: Any, request: Request) -> Any:
+    return partial(function, request=request)
+
+
+def _query(model: PowerFunction, row: Array, k: Array, z: Array, request: Request) -> Query:
+    rows = k if request.paired else k.reshape(1, k.size)
+    return Query(model.parameters.values(row), rows, z.ravel(), request.units)
+
+
+def _value(model: PowerFunction, row: Array, k: Array, z: Array, request: Request) -> Array:
+    row = row * model.space.guard(row)
+    query, cosmology = _query(model, row, k, z, request), partial(model.parameters.cosmology, row)
+    logs = [
+        term.extended_log(query, model.tails, cosmology) if model.tails else term.log(query)
+        for term in _terms(model, request)
+    ]
+    logs += [] if request.linear else [factor.log(query) for factor in model.factors]
+    return jnp.exp(sum(logs[1:], logs[0])).reshape(k.shape if request.paired else z.shape + k.shape)
+
+
+def _values(model: PowerFunction, theta: Array, k: Array, z: Array, request: Request) -> Array:
+    return over_rows(lambda row: _value(model, row, k, z, request), theta)
+
+
+def _prediction(
+    model: PowerFunction, row: Array, k: Array, z: Array, request: Request
+) -> Prediction:
+    query = _query(model, row * model.space.guard(row), k, z, request)
+    spreads = [term.spread(query, model.tails is not None) for term in _terms(model, request)]
+    return combined(spreads).around(_value(model, row, k, z, request), relative=True)
+
+
+def _values_on_grid(grid: FixedGrid, theta: Array) -> Array:
+    return _values(grid.model, theta, *grid.points, Request(str(grid.units)))
+
+
+def _emulated(emulator: Emulator, theta: Array) -> Array:
+    return emulator(theta)
+
+
+def _covers(term: Term, k: np.ndarray, z: np.ndarray, units: str) -> bool:
+    return term.units == units and within(k, term.k_range).all() and within(z, term.z_range).all()
+
+
+def _on_points(term: Term, k: np.ndarray, z: np.ndarray) -> Emulator | None:
+    """The term as one emulator of these points, if interpolating it is a constant linear map."""
+    rows, columns, (emulator, *others) = (
+        term.surface.rows,
+        term.surface.columns,
+        term.surface.emulators,
+    )
+    if others or not (rows and columns) or rows.alignment or columns.alignment:
+        return None
+
+    def interpolate(grid: np.ndarray) -> np.ndarray:
+        grid = rows.spline.resample(grid, np.log1p(z.ravel()), -2)
+        return columns.spline.resample(grid, np.log(k.ravel())).reshape(
+            len(grid), *z.shape, *k.shape
+        )
+
+    return emulator.mapped(interpolate)
+
+
+def _overlap(ranges: list[tuple[float, float]]) -> tuple[float, float]:
+    return max(low for low, _ in ranges), min(high for _, high in ranges)

@@ -1,0 +1,127 @@
+"""The terms whose sum is ln P(k, z): emulated ones, and a user's factor."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.cosmo.parameters import Cosmology
+from jaxemu.cosmo.tails import K_LIMITS, LN_K_REACH, TIME_REACH, Z_LIMITS, Tails, come_to_rest
+from jaxemu.io.stored import Stored
+from jaxemu.space import Space
+from jaxemu.surface import Spread, Surface, Values
+
+UNITS = ("1/Mpc", "h/Mpc")
+# Relative; it keeps an edge inside after rounding to float32 and a change of units.
+_SLACK = 1e-6
+
+
+class Query(NamedTuple):
+    """One cosmology, and the points at which its spectrum is wanted."""
+
+    values: Values
+    k: Float[Array, "#nz nk"]
+    z: Float[Array, " nz"]
+    units: str
+
+    def k_unit(self, units: str) -> Any:
+        """The factor that takes `k` to other `units`."""
+        if units == self.units:
+            return 1.0
+        h = self.values["h"]
+        return 1 / h if units == "h/Mpc" else h
+
+
+class Term(Stored, kind="power-term"):
+    """ln P, or ln of a factor on P, as a surface in ln(1 + z) and ln k.
+
+    `role` is "nonlinear", "linear" or "baryons", the last being a factor. A term that came from
+    another model keeps that model's `domain`, in the standard names.
+    """
+
+    surface: Surface
+    role: str = eqx.field(static=True)
+    k_range: tuple[float, float] = eqx.field(static=True)
+    z_range: tuple[float, float] = eqx.field(static=True)
+    units: str = eqx.field(static=True, default=UNITS[0])
+    domain: Space | None = eqx.field(static=True, default=None)
+
+    def log(self, query: Query) -> Float[Array, "nz nk"]:
+        """The term inside its range, and NaN outside."""
+        value = self.surface(query.values, *self._coordinates(query)) + self._volume(query)
+        return value * self._guard(query, self.k_range, self.z_range)
+
+    def extended_log(
+        self, query: Query, tails: Tails, cosmology: Callable[[], Cosmology]
+    ) -> Float[Array, "nz nk"]:
+        """The term everywhere. Beyond its range a factor levels off, and a spectrum has tails."""
+        asked, rest = self._coordinates(query), self._coordinates(query, at_rest=True)
+        value = self.surface(query.values, *rest) + self._volume(query)
+        if self.role != "baryons":
+            ln_h = jnp.log(query.values["h"]) if self.units == "h/Mpc" else 0.0
+            start, end = ((time, ln_k + ln_h) for time, ln_k in (rest, asked))
+            value += tails.change(cosmology(), self.role == "nonlinear", start, end)
+        return value * self._guard(query, K_LIMITS, Z_LIMITS)
+
+    def spread(self, query: Query, extended: bool) -> Spread:
+        """The error of the term; in the tails, that of the nearest edge."""
+        return self.surface.spread(query.values, *self._coordinates(query, extended))
+
+    def at_redshifts(self, z: Float[np.ndarray, " nz"]) -> "Term":
+        """The same term, faster, for these redshifts inside its range alone."""
+        return dataclasses.replace(self, surface=self.surface.at_rows(np.log1p(z)))
+
+    def _coordinates(self, query: Query, at_rest: bool = False) -> tuple[Array, Array]:
+        time, ln_k = jnp.log1p(query.z), jnp.log(query.k * query.k_unit(self.units))
+        if at_rest:
+            time = come_to_rest(time, *map(math.log1p, self.z_range), TIME_REACH)
+            ln_k = come_to_rest(ln_k, *map(math.log, self.k_range), LN_K_REACH)
+        return time, ln_k
+
+    def _volume(self, query: Query) -> Any:
+        return 0.0 if self.role == "baryons" else 3 * jnp.log(1 / query.k_unit(self.units))
+
+    def _guard(self, query: Query, k_range: Any, z_range: Any) -> Array:
+        inside = within(query.k * query.k_unit(self.units), k_range, 2)
+        inside &= within(query.z, z_range, 2)[:, None]
+        if self.domain is not None:
+            inside &= self.domain.contains({name: query.values[name] for name in self.domain.names})
+        return jnp.where(inside, 1.0, jnp.nan)
+
+
+class Factor(Stored):
+    """A user's `function(params, k, z)` of one cosmology, with k in 1/Mpc and z a column."""
+
+    function: Callable[..., Any] = eqx.field(static=True)
+
+    def log(self, query: Query) -> Float[Array, "nz nk"]:
+        shape = (len(query.z), query.k.shape[1])
+        k = query.k * query.k_unit("1/Mpc")
+        factor = jnp.asarray(self.function(query.values, k, query.z[:, None]))
+        try:
+            return jnp.log(jnp.broadcast_to(factor, shape))
+        except ValueError:
+            raise ValueError(
+                f"The factor has shape {factor.shape}, but k and z give {shape}."
+            ) from None
+
+
+def within(x: Any, limits: tuple[float, float], slacks: int = 1) -> Any:
+    """Whether `x` is inside limits that are not negative. NaN never is."""
+    return (x >= limits[0] * (1 - slacks * _SLACK)) & (x <= limits[1] * (1 + slacks * _SLACK))
+
+
+def check_axis(
+    name: str, x: np.ndarray, limits: tuple[float, float], unit: str, advice: str
+) -> None:
+    """Raise ValueError, with the axis and its limits, if any of `x` is outside them."""
+    if not (inside := within(x, limits)).all():
+        raise ValueError(
+            f"{name} = {x[~inside][0]:.7g}{unit} is outside the range "
+            f"[{limits[0]:.7g}, {limits[1]:.7g}]{unit}. {advice}".strip()
+        )

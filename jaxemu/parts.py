@@ -1,0 +1,145 @@
+"""Models made of several parts, each with its own parameters, runs and alignment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxemu.alignment import Alignment, Axis, locate
+from jaxemu.chunks import over_rows
+from jaxemu.emulator import Emulator
+from jaxemu.fitting import checked_design, fit
+from jaxemu.io.stored import Info
+from jaxemu.model import Model, call
+from jaxemu.moving_prediction import predict_rows
+from jaxemu.prediction import Prediction
+from jaxemu.runs import checked_outputs
+from jaxemu.space import Parameters, Space, unknown_name
+from jaxemu.spline import Spline
+from jaxemu.surface import Surface, combined
+
+_COVERAGE_POINTS = 256
+
+
+class Composite(Model, kind="composite"):
+    """The sum of several parts, or their product under a log transform; called as an `Emulator`."""
+
+    surfaces: tuple[Surface, ...]
+    points: tuple[Float[np.ndarray, "1 columns"], ...]  # where each surface is evaluated
+    space: Space = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
+    transform: str | None = eqx.field(static=True)
+
+    def __call__(self, theta: Parameters) -> Float[Array, "*batch_shape"]:
+        """The prediction, (..., *shape), in the training outputs' own units."""
+        return call(_means, self, self.space.stack(theta))
+
+    def predict(self, theta: Parameters) -> Prediction:
+        """The prediction and its error, to which the parts add independently."""
+        return predict_rows(_prediction, self, self.space.stack(theta))
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.space.names)
+        return f"Composite({names} -> shape {self.shape}, {len(self.surfaces)} parts)"
+
+
+def combine(space: Space, parts: Sequence[Emulator | Composite]) -> Composite:
+    """One model from `parts` of one shape and transform, each on some of the parameters of `space`.
+
+    A part that depends on few parameters needs few runs, and a cheap part can have many.
+    """
+    if not parts or not all(isinstance(part, Emulator | Composite) for part in parts):
+        raise ValueError("Give a list of emulators, from `fit`, `fit_aligned` or `combine`.")
+    corners = space.from_unit(_corners(len(space.names)))
+    surfaces, points = [], []
+    for index, part in enumerate(parts):
+        _check_part(index, part, parts[0], dict(zip(space.names, corners.T, strict=True)))
+        surfaces += part.surfaces if isinstance(part, Composite) else [Surface.of([part])]
+        points += part.points if isinstance(part, Composite) else [np.zeros((1, 0))]
+    info = Info(parts=[part.info for part in parts])
+    first = parts[0]
+    return Composite(tuple(surfaces), tuple(points), space, first.shape, first.transform, info=info)
+
+
+def fit_aligned(
+    space: Space,
+    theta: Parameters,
+    y: Float[ArrayLike, "n *rows m"],
+    x: Float[ArrayLike, " m"],
+    transform: str | None = None,
+    *,
+    positions: Float[ArrayLike, " n"] | None = None,
+    **options: Any,
+) -> Composite:
+    """`jaxemu.fit` for outputs with a peak or wiggles that slide along their last axis.
+
+    Args:
+        x: The increasing coordinate of that axis. For a feature that stretches, give its logarithm.
+        positions: Where the feature lies in each run. By default cross-correlation finds that.
+        options: Those of `fit`, except `noise` and `baseline`, which belong to the unmoved grid.
+    """
+    theta, y, spline = checked_design(space, theta), checked_outputs(y, transform), Spline(x)
+    if y.ndim < 2 or (len(y), y.shape[-1]) != (len(theta), len(spline.nodes)) or y.shape[-1] < 4:
+        raise ValueError(
+            f"The outputs must have shape ({len(theta)}, ..., {len(spline.nodes)}): one for each "
+            f"run, with the four or more points of x last; got {y.shape}."
+        )
+    if unmoved := {"noise", "baseline"} & set(options):
+        raise ValueError(f"fit_aligned takes no {' or '.join(sorted(unmoved))}.")
+    curves = np.log(y) if transform == "log" else y
+    alignment = Alignment.fit(space, theta, locate(x, curves) if positions is None else positions)
+    anywhere = np.vstack([theta, space.from_unit(_corners(len(space.names)))])
+    shifts = alignment.shift(dict(zip(space.names, anywhere.T, strict=True)))
+    if np.ptp(shifts) > np.ptp(spline.nodes):
+        raise ValueError("The feature moves by more than the range of x, so it cannot be aligned.")
+    axis = Axis(spline, alignment).covering(shifts)
+    nodes = axis.nodes(dict(zip(space.names, theta.T, strict=True)))
+    coefficients = spline.coefficients(curves)
+    aligned = np.array(
+        [c @ spline.matrix(own).T for c, own in zip(coefficients, nodes, strict=True)]
+    )
+    emulator = fit(space, theta, np.exp(aligned) if transform else aligned, transform, **options)
+    surface, points = Surface.of([emulator], columns=axis), spline.nodes[None]
+    return Composite((surface,), (points,), space, y.shape[1:], transform, info=emulator.info)
+
+
+def _corners(d: int) -> Float[np.ndarray, "n d"]:
+    random = np.random.default_rng(0).integers(2, size=(_COVERAGE_POINTS, d))
+    return np.vstack([np.zeros(d), np.ones(d), random])
+
+
+def _check_part(index: int, part: Any, first: Any, corners: dict[str, np.ndarray]) -> None:
+    if (part.shape, part.transform) != (first.shape, first.transform):
+        raise ValueError(
+            f"Part {index} has shape {part.shape} and transform {part.transform!r}, but part 0 has "
+            f"{first.shape} and {first.transform!r}."
+        )
+    if unknown := [name for name in part.space.names if name not in corners]:
+        raise ValueError(f"Part {index}: {unknown_name(unknown[0], list(corners))}")
+    try:
+        part.space.stack({name: corners[name] for name in part.space.names})
+    except ValueError as error:
+        raise ValueError(f"Part {index} does not cover the domain: {error}") from None
+
+
+def _terms(model: Composite, row: Array) -> list[tuple[Surface, tuple[Any, ...]]]:
+    values = dict(zip(model.space.names, row * model.space.guard(row), strict=True))
+    pairs = zip(model.surfaces, model.points, strict=True)
+    return [(surface, (values, jnp.zeros(0), x)) for surface, x in pairs]
+
+
+def _mean(model: Composite, row: Array) -> Array:
+    total = sum((surface(*where) for surface, where in _terms(model, row)), jnp.zeros(()))
+    return (jnp.exp(total) if model.transform == "log" else total).reshape(model.shape)
+
+
+def _means(model: Composite, theta: Array) -> Array:
+    return over_rows(lambda row: _mean(model, row), theta)
+
+
+def _prediction(model: Composite, row: Array) -> Prediction:
+    spread = combined([surface.spread(*where) for surface, where in _terms(model, row)])
+    return spread.around(_mean(model, row), relative=model.transform == "log")

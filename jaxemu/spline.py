@@ -1,0 +1,133 @@
+"""The one interpolator: a cubic spline whose nodes are fixed and whose values may be traced."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxemu.io.stored import Stored
+from jaxemu.tracing import namespace
+
+MAX_NODES = 4096  # the map to coefficients is a dense solve
+_MAX_CELLS = 4096
+# The end pieces reach this fraction of the range past the end nodes, so that a node rounded to
+# float32 keeps its second derivative.
+_MARGIN = 1e-5
+
+
+class Spline(Stored, kind="spline"):
+    """Interpolation between `nodes`: not-a-knot, twice differentiable, and straight beyond them.
+
+    Values become B-spline `coefficients` once, by a linear map. A point then needs only four of
+    those. Fewer than four nodes give a parabola, a line or a constant.
+    """
+
+    nodes: Float[np.ndarray, " n"]
+    starts: Float[np.ndarray, " pieces"]
+    first: Int[np.ndarray, " pieces"]  # the first coefficient that each piece uses
+    polynomials: Float[np.ndarray, "pieces power order"]  # of its B-splines, in x - start
+    cells: Int[np.ndarray, " cells"]  # the piece at the left of each of many equal cells
+    span: tuple[float, float] = eqx.field(static=True)
+    halvings: int = eqx.field(static=True)  # of the search inside one cell
+
+    def __init__(self, nodes: Float[ArrayLike, " n"]) -> None:
+        x = np.array(nodes, dtype=float)
+        if x.ndim != 1 or not x.size or not np.isfinite(x).all() or (np.diff(x) <= 0).any():
+            raise ValueError("A spline's nodes must be a vector of finite, increasing numbers.")
+        if len(x) > MAX_NODES:
+            raise ValueError(f"A spline takes up to {MAX_NODES:,} nodes; got {len(x):,}.")
+        self.nodes = x
+        self.starts, self.first, self.polynomials = _pieces(x)
+        self.span = float(self.starts[0]), float(2 * self.starts[-1] - self.starts[-2])
+        count = min(_MAX_CELLS, int(2 * np.ptp(self.span) / np.diff(self.starts).min()))
+        pieces = np.searchsorted(self.starts, np.linspace(*self.span, count + 1), "right") - 1
+        self.cells = pieces[:-1].astype(np.int32)
+        self.halvings = int(np.diff(pieces).max()).bit_length()
+
+    def coefficients(self, values: Any, axis: int = -1) -> Any:
+        """The B-spline coefficients of `values` at the nodes, in the same shape."""
+        xp = namespace((self, values))
+        columns = xp.moveaxis(values, axis, 0)
+        solved = xp.linalg.solve(self.matrix(self.nodes), columns.reshape(len(self.nodes), -1))
+        return xp.moveaxis(solved.reshape(columns.shape), 0, axis)
+
+    def resample(self, values: np.ndarray, x: Float[np.ndarray, " m"], axis: int = -1) -> Any:
+        """NumPy `values` at the nodes, interpolated along `axis` to the points `x`."""
+        weights = np.linalg.solve(self.matrix(self.nodes).T, self.matrix(x).T)
+        return np.moveaxis(np.moveaxis(values, axis, -1) @ weights, -1, axis)
+
+    def matrix(self, x: Float[Any, "*points"]) -> Float[Any, "*points n"]:
+        """The linear map from coefficients to the values at `x`; NumPy float64 if all is NumPy."""
+        xp = self._namespace(x)
+        first, weights = self._local(x)
+        place = xp.arange(len(self.nodes)).reshape((1,) * x.ndim + (-1,)) - first[..., None]
+        terms = (xp.where(place == i, weight[..., None], 0) for i, weight in enumerate(weights))
+        return sum(terms, xp.zeros(place.shape))
+
+    def __call__(
+        self, coefficients: Float[Array, "*batch rows n"], x: Float[Array, "#rows points"]
+    ) -> Float[Array, "*batch rows points"]:
+        """Each row of coefficients at its own row of `x`, or all of them at the one row."""
+        first, weights = self._local(x)
+        if len(x) == 1:
+            picked = [_take(coefficients, first[0] + i, -1) for i in range(len(weights))]
+        else:
+            flat = coefficients.reshape(*coefficients.shape[:-2], -1)
+            first = first + len(self.nodes) * jnp.arange(len(x))[:, None]
+            picked = [_take(flat, first + i, -1) for i in range(len(weights))]
+        rank = coefficients.ndim
+        return sum(
+            jax.lax.broadcast_to_rank(w, rank) * c for w, c in zip(weights, picked, strict=True)
+        )
+
+    def _local(self, x: Any) -> tuple[Any, list[Any]]:
+        """The index of the first coefficient that each point uses, and the weights from there."""
+        piece = self._find(x)
+        offset = x - _take(self.starts, piece)
+        table = _take(self.polynomials, piece)
+        weights = table[..., -1, :]
+        for power in reversed(range(table.shape[-2] - 1)):
+            weights = weights * offset[..., None] + table[..., power, :]
+        return _take(self.first, piece), [weights[..., i] for i in range(weights.shape[-1])]
+
+    def _find(self, x: Any) -> Any:
+        """Each point's piece, by one look-up and then bisection, which few cells need."""
+        xp, (low, high), count = self._namespace(x), self.span, len(self.cells)
+        cell = xp.fmax(xp.fmin((x - low) * (count / (high - low)), count - 1), 0)
+        piece = _take(self.cells, cell.astype(np.int32))
+        for halving in reversed(range(self.halvings)):
+            further = xp.minimum(piece + 2**halving, len(self.starts) - 1)
+            piece = xp.where(x >= _take(self.starts, further), further, piece)
+        return piece
+
+    def _namespace(self, x: Any) -> Any:
+        return np if isinstance(x, np.ndarray) and isinstance(self.nodes, np.ndarray) else jnp
+
+
+def _take(table: Any, index: Any, axis: int = 0) -> Any:
+    concrete = isinstance(table, np.ndarray) and not isinstance(index, jax.Array)
+    return (np if concrete else jnp).take(table, index, axis, mode="clip")
+
+
+def _pieces(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`starts`, `first` and `polynomials`, with a straight piece added at each end."""
+    from scipy.interpolate import BSpline, make_interp_spline
+
+    if len(nodes) == 1:
+        return nodes + np.array([0.0, 1.0]), np.zeros(2, np.int32), np.ones((2, 1, 1))
+    knots, _, degree = make_interp_spline(nodes, nodes, k=min(3, len(nodes) - 1)).tck
+    breaks, order = np.unique(knots), degree + 1
+    breaks[[0, -1]] += _MARGIN * np.ptp(nodes) * np.array([-1, 1])
+    starts = np.concatenate([[2 * breaks[0] - breaks[1]], breaks])
+    first = np.clip(np.arange(len(starts)) - 1, 0, len(nodes) - order).astype(np.int32)
+    # B-splines `order` apart never overlap, so `order` combs of them hold every polynomial.
+    combs = BSpline(knots, np.eye(order)[np.arange(len(nodes)) % order], degree)
+    origins = np.maximum(starts, breaks[0])
+    taylor = np.stack([combs(origins, p) / (1, 1, 2, 6)[p] for p in range(order)], axis=1)
+    taylor[[0, -1], 2:] = 0
+    taylor[0, 0] += taylor[0, 1] * (starts[0] - origins[0])
+    comb = (first[:, None, None] + np.arange(order)) % order
+    return starts, first, np.take_along_axis(taylor, comb, axis=-1)
