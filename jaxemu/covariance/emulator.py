@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -110,7 +110,7 @@ class CovarianceEmulator(Model, kind="covariance"):
     def predict(self, theta: Parameters, draws: int = 64, seed: int = 0) -> CovariancePrediction:
         """The matrix with the emulator's own uncertainty, estimated from `draws` plausible ones."""
         key = jax.random.key(seed)
-        return _predict(self, self.space.stack(theta), key, _count(draws))
+        return call(_predictor(_count(draws)), self, self.space.stack(theta), key)
 
     def cut(self, keep: Any) -> "CovarianceEmulator":
         """The emulator of C[keep][:, keep]; `keep` is a Boolean mask, a slice or indices."""
@@ -183,7 +183,11 @@ def _colour(model: CovarianceEmulator, theta: Array, noise: Array) -> Array:
     return matmul(model._root(theta), noise)
 
 
-@partial(jax.jit, static_argnames="n")
+@cache  # `call` compiles once for each function object
+def _predictor(n: int) -> Callable[..., CovariancePrediction]:
+    return partial(_predict, n=n)
+
+
 def _predict(
     model: CovarianceEmulator, theta: Array, key: PRNGKeyArray, n: int
 ) -> CovariancePrediction:

@@ -1,7 +1,5 @@
 """Fitting to realizations: the choice of model, and its score, by held-out design points."""
 
-from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -34,16 +32,22 @@ def select_regression(
     space: Space, theta: np.ndarray, mocks: Mocks, seed: int, show_progress: bool
 ) -> tuple[CovarianceEmulator, dict[str, Any]]:
     """The regression of the order that best predicts held-out points, and the record of that."""
-    folds = held_out_folds(len(theta), seed)
+    folds, fits = held_out_folds(len(theta), seed), np.zeros((len(ORDERS), len(theta), 2))
     with progress("Fitting the covariance", (len(folds) + 1) * len(ORDERS), show_progress) as tick:
-        totals = sum(_score_orders(space, theta, mocks, fold, tick) for fold in folds)
-        scores = np.asarray(totals) / mocks.counts.sum()
-        best = int(scores[:, 0].argmax())
-        for model in islice(regress(space, theta, mocks), best + 1):  # noqa: B007
+        for fold in folds:
+            for order, model in enumerate(regress(space, theta[~fold], mocks.select(~fold))):
+                fits[order, fold] = mocks.select(fold).fit_to(cholesky_factors(model, theta[fold]))
+                tick(1)
+        likelihoods = fits[..., 0].sum(1) / mocks.counts.sum()
+        best = int(likelihoods.argmax())
+        models = regress(space, theta, mocks)
+        for _ in range(best + 1):
+            model = next(models)
             tick(1)
-    record = summarise(scores[best], mocks, folds)
-    record["log_likelihood_by_order"] = dict(zip(ORDERS, scores[:, 0], strict=True))
-    return model, {"method": "regression", "order": ORDERS[best], "cross_validation": record}
+    scores = summarise(fits[best], mocks, folds)
+    scores["log_likelihood_by_order"] = dict(zip(ORDERS, likelihoods, strict=True))
+    record = {"method": "regression", "order": ORDERS[best], "diagnostics": None}
+    return model, record | {"cross_validation": scores}
 
 
 def held_out_folds(points: int, seed: int) -> list[np.ndarray]:
@@ -53,27 +57,19 @@ def held_out_folds(points: int, seed: int) -> list[np.ndarray]:
 
 
 def summarise(
-    score: Float[np.ndarray, "2"], mocks: Mocks, folds: list[np.ndarray]
+    fits: Float[np.ndarray, "n 2"], mocks: Mocks, folds: list[np.ndarray]
 ) -> dict[str, Any]:
-    """Held-out scores for one realization, beside those of one pooled sample covariance."""
-    bins, pooled = mocks.rows.shape[-1], None
+    """Held-out scores for one realization, beside that of one pooled sample covariance."""
+    bins, total, pooled = mocks.rows.shape[-1], mocks.counts.sum(), None
     if all(mocks.counts[~fold].sum() > bins for fold in folds):
-        roots = [np.linalg.cholesky(mocks.select(~fold).pooled()) for fold in folds]
-        totals = [mocks.select(fold).fit_to(root) for fold, root in zip(folds, roots, strict=True)]
-        pooled = np.sum(totals, axis=0)[0] / mocks.counts.sum()
+        roots = (np.linalg.cholesky(mocks.select(~fold).pooled()) for fold in folds)
+        pairs = zip(folds, roots, strict=True)
+        pooled = sum(mocks.select(fold).fit_to(root)[:, 0].sum() for fold, root in pairs) / total
     return {
         "folds": len(folds),
-        "log_likelihood": score[0],
+        "log_likelihood": fits[:, 0].sum() / total,
         "pooled_log_likelihood": pooled,
-        "chi2_per_bin": score[1] / bins,
+        "chi2_per_bin": fits[:, 1].sum() / total / bins,
+        "chi2_by_point": fits[:, 1] / mocks.counts / bins,
+        "realizations": mocks.counts.astype(int),
     }
-
-
-def _score_orders(
-    space: Space, theta: np.ndarray, mocks: Mocks, fold: np.ndarray, tick: Callable[[int], None]
-) -> Float[np.ndarray, "orders 2"]:
-    totals = []
-    for model in regress(space, theta[~fold], mocks.select(~fold)):
-        totals.append(mocks.select(fold).fit_to(cholesky_factors(model, theta[fold])))
-        tick(1)
-    return np.array(totals)

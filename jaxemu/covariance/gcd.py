@@ -77,10 +77,11 @@ def _invert_unit(lower: Float[Array, "p p"]) -> Float[Array, "p p"]:
     return solve_triangular(lower, identity, lower=True, unit_diagonal=True)
 
 
-def unpack(components: Float[Array, "*batch m"]) -> Factors:
+def unpack(components: Float[Any, "*batch m"]) -> Factors:
     """Factors from the p (p + 1) / 2 components that emulators interpolate: d, then phi."""
     bins = math.isqrt(2 * components.shape[-1])
-    return Factors(components[..., :bins], _fill_lower(components[..., bins:], bins, jnp))
+    xp = np if isinstance(components, np.ndarray) else jnp
+    return Factors(components[..., :bins], _fill_lower(components[..., bins:], bins, xp))
 
 
 def pack(d: Float[Any, "*batch p"], phi: Float[Any, "*batch p p"]) -> Float[np.ndarray, "*batch m"]:

@@ -61,6 +61,23 @@ def positive_definite(
     return root @ root.T * scale
 
 
+def checked_matrices(matrices: Any, points: int, repair: bool = False) -> np.ndarray:
+    """One positive definite matrix for each of `points` parameter sets."""
+    stack = finite_array(matrices, "`matrices`")
+    if stack.ndim != 3 or stack.shape[:2] != (points, stack.shape[2]) or not stack.size:
+        raise ValueError(
+            f"`matrices` must have shape ({points}, p, p); got {stack.shape}. Mock data vectors "
+            "go in `realizations`."
+        )
+    advice = (
+        "If that is numerical noise, fit with repair=True. If it is a sample covariance of few "
+        "mocks, fit to the mocks themselves, as `realizations`."
+    )
+    return np.array(
+        [positive_definite(m, f"Matrix {i}", repair, advice) for i, m in enumerate(stack)]
+    )
+
+
 def kept_bins(keep: Any, bins: int) -> np.ndarray:
     """The indices that a scale cut keeps, from a Boolean mask, a slice or indices."""
     chosen = np.arange(bins)[keep] if isinstance(keep, slice) else np.asarray(keep)
@@ -85,12 +102,6 @@ def kl_divergence(true: Float[Any, "*batch p p"], model: Float[Any, "*batch p p"
     ratio = solve_triangular(*roots, lower=True)
     diagonal = np.diagonal(ratio, axis1=-2, axis2=-1)
     return 0.5 * ((ratio**2).sum((-2, -1)) - ratio.shape[-1]) - np.log(diagonal).sum(-1)
-
-
-def sigma_error(true: Float[Any, "*batch p p"], model: Float[Any, "*batch p p"]) -> np.ndarray:
-    """The fractional error on each bin's standard deviation."""
-    variances = [np.diagonal(np.asarray(m, float), axis1=-2, axis2=-1) for m in (model, true)]
-    return np.sqrt(variances[0] / variances[1]) - 1
 
 
 def principal_root(root: Float[np.ndarray, "p p"]) -> Float[np.ndarray, "p p"]:

@@ -23,13 +23,13 @@ class Mocks(NamedTuple):
         flat = self.rows.reshape(-1, self.rows.shape[-1])
         return flat.T @ flat / self.counts.sum()
 
-    def fit_to(self, roots: Float[np.ndarray, "*n p p"]) -> Float[np.ndarray, "2"]:
-        """The total log-likelihood and chi^2 under covariances with these Cholesky factors."""
+    def fit_to(self, roots: Float[np.ndarray, "*n p p"]) -> Float[np.ndarray, "n 2"]:
+        """Each point's log-likelihood and chi^2 under covariances with these Cholesky factors."""
         scale = np.linalg.norm(roots, axis=-1, keepdims=True)
-        chi2 = (np.linalg.solve(roots / scale, self.rows.mT / scale) ** 2).sum()
+        chi2 = (np.linalg.solve(roots / scale, self.rows.mT / scale) ** 2).sum((1, 2))
         log_det = 2 * np.log(np.diagonal(roots, axis1=-2, axis2=-1)).sum(-1)
         constant = self.rows.shape[-1] * math.log(2 * math.pi)
-        return np.array([-0.5 * (chi2 + (self.counts * (log_det + constant)).sum()), chi2])
+        return np.c_[-0.5 * (chi2 + self.counts * (log_det + constant)), chi2]
 
 
 def read_mocks(realizations: Any, mean: Any, points: int) -> Mocks:

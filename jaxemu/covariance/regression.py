@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy.linalg import solve_triangular
 
+from jaxemu.covariance import gcd
 from jaxemu.covariance.emulator import CovarianceEmulator, FrameError, Surface
 from jaxemu.covariance.frame import Frame
-from jaxemu.covariance.gcd import lower_indices
 from jaxemu.covariance.matrices import invert_root, principal_root
 from jaxemu.covariance.mocks import Mocks
 from jaxemu.covariance.pooled import Pooled, shrink
@@ -112,10 +112,13 @@ def regress(space: Space, theta: np.ndarray, mocks: Mocks) -> Iterator[Covarianc
 
 def cholesky_factors(model: CovarianceEmulator, theta: np.ndarray) -> Float[np.ndarray, "n p p"]:
     """`model.cholesky` in NumPy, for the many models of a cross-validation or a forecast."""
-    components, bins = np.asarray(model.surface(theta)), model.bins  # type: ignore[arg-type]
-    rows = np.tile(np.eye(bins), (len(theta), 1, 1))
-    rows[:, *lower_indices(bins)] = -components[:, bins:]
-    roots = model.frame.root @ np.linalg.inv(rows) * np.exp(components[:, None, :bins] / 2)
+    return roots_of(model.frame, np.asarray(model.surface(theta)))  # type: ignore[arg-type]
+
+
+def roots_of(frame: Frame, components: Float[np.ndarray, "n m"]) -> Float[np.ndarray, "n p p"]:
+    """The Cholesky factors of the matrices that have these components."""
+    d, phi = gcd.unpack(components)
+    roots = frame.root @ np.linalg.inv(np.eye(d.shape[1]) - phi) * np.exp(d[:, None] / 2)
     return np.linalg.cholesky(roots @ roots.mT)
 
 
@@ -167,7 +170,7 @@ def _features(
 def _surface(space: Space, polynomial: Polynomial, slopes: Slopes) -> RegressionSurface:
     d, phi = slopes.d, slopes.phi
     bins = d.mean.shape[1]
-    modes, (rows, _) = cosine_modes(bins), lower_indices(bins)
+    modes, (rows, _) = cosine_modes(bins), gcd.lower_indices(bins)
     by_row = [np.bincount(rows, variance, bins) for variance in phi.variance]
     return RegressionSurface(
         space,

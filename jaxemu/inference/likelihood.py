@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.matrices import finite_array, kept_bins, positive_definite
 from jaxemu.inference.noise import (
+    EMULATORS,
     ComputedNoise,
     EmulatedNoise,
     FixedNoise,
@@ -82,7 +83,7 @@ class Likelihood(Stored):
         self.data, self.keep = values.ravel()[keep], keep
         self.domains = (*spaces, *([domain] if isinstance(domain, Space) else domain))
         known = tuple(dict.fromkeys(name for space in self.domains for name in space.names))
-        self.names = known if len(spaces) == len(functions) else None
+        self.names = known if all(isinstance(part, EMULATORS) for part in functions) else None
         scale, self.freedom = _correct(correction, mocks, len(keep), callable(covariance))
         given = not (callable(model_error) or isinstance(model_error, bool | None))
         modes = _given_modes(model_error, values.size)[:, keep] if given else None
@@ -129,7 +130,9 @@ class Likelihood(Stored):
             if name not in self.names:  # type: ignore[operator]
                 raise ValueError(unknown_name(name, self.names or ()))
         for space in self.domains:
-            space.stack({name: params[name] for name in space.names if name in params})
+            # Other models than emulators may have defaults for what is left out.
+            if self.names or params.keys() >= set(space.names):
+                space.stack({name: params[name] for name in space.names if name in params})
         return {
             name: value if isinstance(value, jax.Array) else finite_array(value, name)
             for name, value in params.items()
@@ -168,8 +171,8 @@ class Likelihood(Stored):
             spread = (nu + bins) * jnp.log1p(chi2 / nu) + bins * math.log(nu * math.pi)
             value = norm - 0.5 * (spread + log_det)
         for space in self.domains:
-            theta = space.stack({name: params[name] for name in space.names}, check=False)
-            value = value * space.guard(jnp.asarray(theta))
+            if params.keys() >= set(space.names):
+                value = value * space.guard(jnp.stack([params[name] for name in space.names]))
         return value, chi2
 
 
@@ -250,7 +253,7 @@ def _flat_modes(modes: Any, bins: int) -> Any:
 
 def _predicted_error(model: Any, noise: Noise, keep: np.ndarray) -> Callable[[Named], Array]:
     """The function from parameters to the modes of an emulator's own error."""
-    probes = model.space.sample(_PROBES)
+    probes = dict(zip(model.space.names, model.space.sample(_PROBES).T, strict=True))
     std = np.asarray(model.predict(probes).independent_std, float).reshape(_PROBES, -1)
     dense = std.any() and not _negligible(std, noise, keep)
 

@@ -10,8 +10,12 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
+from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.frame import Frame
+from jaxemu.emulator import Emulator
 from jaxemu.precision import matmul
+
+EMULATORS = (Emulator, CovarianceEmulator)
 
 Named = Mapping[str, Any]
 Whitened = tuple[Float[Array, "n m"], Float[Array, ""]]
@@ -32,8 +36,10 @@ class Opaque:
 
 
 def own_parameters(model: Any, params: Named) -> Named:
-    """Those that a model with a space names; a plain function gets them all."""
-    return {name: params[name] for name in model.space.names} if hasattr(model, "space") else params
+    """Those that an emulator's space names. Any other model gets them all, and checks them."""
+    if isinstance(model, EMULATORS):
+        return {name: params[name] for name in model.space.names}
+    return params
 
 
 class Noise(eqx.Module):

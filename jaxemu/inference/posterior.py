@@ -90,7 +90,11 @@ class Posterior(Stored):
             values[name] = numpyro.sample(name, dist.ImproperUniform(support, (), ()))
         theta = jnp.stack([values[name] for name in self.names])
         numpyro.factor("log_prior", self.prior.log_prob(theta))
-        numpyro.factor("log_likelihood", self.likelihood.at(self.complete(theta))[0])
+        log_likelihood, chi2 = self.likelihood.at(self.complete(theta))
+        numpyro.factor("log_likelihood", log_likelihood)
+        # A deterministic site also makes NumPyro replay the model to map its draws back. Without
+        # one it would hold each dependent interval where it first saw it.
+        numpyro.deterministic("chi2", chi2)
         return values
 
     def stack(self, params: Named) -> Float[Any, "*batch d"]:

@@ -1,0 +1,198 @@
+"""The joint posterior of mode amplitudes and hyperparameters (Morrison & Schneider 2013, Eq. 3.13).
+
+The paper takes its basis from true matrices. Here it is that of the regression's fit to the same
+realizations, whose frame, and allowance for its own uncertainty, carry over.
+"""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+from scipy.linalg import block_diag
+
+from jaxemu.covariance import gcd
+from jaxemu.covariance.emulator import CovarianceEmulator
+from jaxemu.covariance.from_matrices import PAPER_VARIANCE_CUT
+from jaxemu.covariance.from_realizations import held_out_folds, summarise
+from jaxemu.covariance.mocks import Mocks
+from jaxemu.covariance.regression import regress, roots_of
+from jaxemu.covariance.surfaces import JointSurface, prior_root
+from jaxemu.gp import Hyperparameters, hmc
+from jaxemu.gp.estimate import thinned
+from jaxemu.gp.optimise import laplace_factor, minimise
+from jaxemu.gp.paper import A_W, B_RHO, B_W
+from jaxemu.precision import Float64, einsum, matmul
+from jaxemu.space import Space
+
+MOST_MODES = 4  # of d, and of phi
+_NUGGET = 1e-6
+
+
+class _Data(NamedTuple):
+    """Eq. 3.8 in the amplitudes, and a Gaussian in them that is roughly the same."""
+
+    x: Float[np.ndarray, "n d"]
+    counts: Float[np.ndarray, " n"]
+    d_vectors: Float[np.ndarray, "modes p"]
+    squares: Float[np.ndarray, "n p a a"]  # n T_j S T_j^T / D_j, a quadratic form in (1, delta)
+    information: Float[np.ndarray, "q n"]
+    pull: Float[np.ndarray, "q n"]  # the information times the Gaussian's mean
+
+
+class _Problem(NamedTuple):
+    regression: CovarianceEmulator
+    mean: Float[np.ndarray, " m"]
+    vectors: Float[np.ndarray, "q m"]
+    data: _Data
+
+
+def sample_jointly(
+    space: Space, theta: np.ndarray, mocks: Mocks, seed: int, show_progress: bool
+) -> tuple[CovarianceEmulator, dict[str, Any]]:
+    """The model and its record. Needs float64."""
+    problem = _problem(space, theta, mocks, np.ones(len(theta), bool))
+    data, modes = problem.data, len(problem.data.d_vectors)
+    mode, objective = _mode(data)
+    factor = block_diag(laplace_factor(objective, mode), np.eye(data.pull.size))
+    target = hmc.Target(data, _padded(mode, data), factor)
+    (chains,) = hmc.sample(_potential, [target], seed, draws=500, show=show_progress)
+    hyper, alpha = jax.device_get(_of_draws(thinned(chains.draws), data))
+    surface = JointSurface(space, problem.mean, problem.vectors, Float64((data.x, hyper, alpha)))
+
+    folds = held_out_folds(len(theta), seed)
+    counts = modes, len(problem.vectors) - modes
+    fits = np.zeros((len(theta), 2))
+    for fold in folds:
+        fits[fold] = _score_at_mode(space, theta, mocks, fold, counts)
+    record = {
+        "method": "hmc",
+        "components": counts,
+        "diagnostics": hmc.diagnostics([chains]),
+        "cross_validation": summarise(fits, mocks, folds),
+    }
+    return dataclasses.replace(problem.regression, surface=surface), record
+
+
+def _score_at_mode(
+    space: Space, theta: np.ndarray, mocks: Mocks, fold: np.ndarray, counts: tuple[int, int]
+) -> np.ndarray:
+    """The held-out points keep their place, with no data, so that no shape changes."""
+    problem = _problem(space, theta, mocks, ~fold, counts)
+    (_, amplitudes), _ = _value_and_gradient(
+        _padded(_mode(problem.data)[0], problem.data), problem.data
+    )
+    components = problem.mean + np.asarray(amplitudes).T[fold] @ problem.vectors
+    return mocks.select(fold).fit_to(roots_of(problem.regression.frame, components))
+
+
+def _problem(
+    space: Space,
+    theta: np.ndarray,
+    mocks: Mocks,
+    used: np.ndarray,
+    sizes: tuple[int | None, int | None] = (None, None),
+) -> _Problem:
+    *_, regression = regress(space, theta[used], mocks.select(used))
+    components, bins = np.asarray(regression.surface(theta)), regression.bins  # type: ignore[arg-type]
+    mean, counts = components.mean(0), mocks.counts * used
+    (gamma, of_d), (delta, of_phi) = map(_modes, np.split(components - mean, [bins], axis=1), sizes)
+    vectors = block_diag(of_d, of_phi)
+
+    white = used[:, None, None] * mocks.rows @ regression.frame.inverse
+    centre, moves = gcd.unpack(mean[None]).phi, gcd.unpack(vectors[len(of_d) :]).phi
+    parts = white[:, None] @ np.r_[np.eye(bins) - centre, -moves].mT
+    squares = np.einsum("nark,nbrk->nkab", parts, parts)
+    affine, weights = np.c_[np.ones(len(theta)), delta], np.exp(-gamma @ of_d)
+    slopes = np.einsum("nkab,nb,nk->nka", squares, affine, weights)
+    left = np.einsum("nka,na->nk", slopes, affine)
+    # The regression's variances are wider than its residuals, to allow for its uncertainty.
+    # The amplitudes must not undo that, so the likelihood sees variances that match them.
+    level = left.sum(0) / counts.sum()
+    squares /= level[:, None, None]
+
+    information = np.c_[
+        0.5 * np.outer(counts, (of_d**2).sum(1)), np.einsum("nkaa,nk->na", squares, weights)[:, 1:]
+    ]
+    score = np.c_[
+        0.5 * (left / level - counts[:, None]) @ of_d.T, -(slopes / level[:, None]).sum(1)[:, 1:]
+    ]
+    pull = information * np.c_[gamma, delta] + score
+    data = _Data(space.to_unit(theta) - 0.5, counts, of_d, squares, information.T, pull.T)
+    return _Problem(regression, mean, vectors, data)
+
+
+def _modes(centred: np.ndarray, count: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The leading amplitudes, of unit variance, and their vectors (Eq. 3.7)."""
+    left, values, right = np.linalg.svd(centred, full_matrices=False)
+    if count is None:
+        count = min(MOST_MODES, int((values**2 > PAPER_VARIANCE_CUT * (values**2).sum()).sum()))
+    root = len(centred) ** 0.5
+    return left[:, :count] * root, values[:count, None] * right[:count] / root
+
+
+def _state(parameters: Array, data: _Data) -> tuple[Hyperparameters, Array, Array]:
+    """The hyperparameters, the amplitudes (q, n), and minus the log of their prior and Jacobian.
+
+    Each mode's amplitudes are unit normals, mapped through the Gaussian posterior that the rough
+    likelihood would give. Strong modes and weak ones are then equally easy to sample.
+    """
+    q, n = data.pull.shape
+    blocks, normals = parameters[: -q * n].reshape(q, -1), parameters[-q * n :].reshape(q, n, 1)
+    ln_lambda, logit = blocks[:, 0], blocks[:, 1:]
+    beta = -4 * jnp.log1p(-jnp.exp(jax.nn.log_sigmoid(logit) / B_RHO))
+    hyper = Hyperparameters(beta, jnp.exp(-ln_lambda), jnp.zeros((q, 3)), jnp.full(q, _NUGGET))
+    root = prior_root(hyper, data.x)
+    inner = jnp.linalg.cholesky(matmul(root.mT, data.information[..., None] * root) + jnp.eye(n))
+    half = solve_triangular(inner, matmul(root.mT, data.pull[..., None]), lower=True)
+    white = solve_triangular(inner, half + normals, lower=True, trans="T")
+    cost = (white**2).sum() / 2 + jnp.log(jnp.diagonal(inner, axis1=1, axis2=2)).sum()
+    cost -= (A_W * ln_lambda - B_W * jnp.exp(ln_lambda)).sum()  # Eq. 3.16
+    cost -= (jax.nn.log_sigmoid(logit) + jax.nn.log_sigmoid(-logit)).sum()  # Eq. 3.17
+    return hyper, matmul(root, white)[..., 0], cost
+
+
+def _log_likelihood(amplitudes: Float[Array, "q n"], data: _Data) -> Array:
+    gamma, delta = jnp.split(amplitudes.T, [len(data.d_vectors)], axis=1)
+    d, affine = matmul(gamma, data.d_vectors), jnp.hstack([jnp.ones((len(delta), 1)), delta])
+    left = einsum("nkab,nab->nk", data.squares, affine[:, :, None] * affine[:, None])
+    return -0.5 * (data.counts[:, None] * d + left * jnp.exp(-d)).sum()
+
+
+def _potential_and_amplitudes(parameters: Array, data: _Data) -> tuple[Array, Array]:
+    _, amplitudes, cost = _state(parameters, data)
+    return cost - _log_likelihood(amplitudes, data), amplitudes
+
+
+def _potential(parameters: Array, data: _Data) -> Array:
+    return _potential_and_amplitudes(parameters, data)[0]
+
+
+_value_and_gradient = jax.jit(jax.value_and_grad(_potential_and_amplitudes, has_aux=True))
+
+
+@jax.jit
+@partial(jax.vmap, in_axes=(0, None))
+def _of_draws(parameters: Array, data: _Data) -> tuple[Hyperparameters, Array]:
+    hyper, amplitudes, _ = _state(parameters, data)
+    root = prior_root(hyper, data.x)
+    return hyper, jax.scipy.linalg.cho_solve((root, True), amplitudes[..., None])[..., 0]
+
+
+def _padded(hyperparameters: np.ndarray, data: _Data) -> np.ndarray:
+    return np.r_[hyperparameters, np.zeros(data.pull.size)]
+
+
+def _mode(data: _Data) -> tuple[np.ndarray, Any]:
+    """The best hyperparameters, with the amplitudes integrated out roughly, and that objective."""
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        (value, _), gradient = _value_and_gradient(_padded(point, data), data)
+        return float(value), np.asarray(gradient)[: len(point)]
+
+    start = np.tile([0.0] + [1.0] * data.x.shape[1], len(data.pull))
+    return minimise(objective, start, tolerance=1e-2)[0], objective

@@ -1,0 +1,178 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxemu
+from jaxemu.covariance import fit_covariance, gcd, joint, kl_divergence, score
+from jaxemu.covariance.mocks import read_mocks
+from jaxemu.covariance.pooled import shrink
+from jaxemu.covariance.regression import cholesky_factors
+
+
+def fit(space, theta, realizations, **options):
+    return fit_covariance(space, theta, realizations=realizations, progress=False, **options)
+
+
+def predicted(model, theta):
+    roots = cholesky_factors(model, theta)
+    return roots @ roots.mT
+
+
+def chi2_per_bin(true, model):
+    return np.einsum("nii", np.linalg.solve(model, true)).mean() / true.shape[-1]
+
+
+def test_the_host_and_jax_evaluate_alike(from_mocks, toy, x64):
+    np.testing.assert_allclose(predicted(from_mocks, toy.test), from_mocks(toy.test), rtol=1e-9)
+
+
+def test_held_out_likelihood_is_scipys(toy):
+    y = toy.mocks(toy.matrices[:2], 20)
+    roots = np.linalg.cholesky(toy.matrices[2:4])
+    fits = read_mocks([y[0], y[1, :3]], 0, 2).fit_to(roots)
+    for fitted, root, rows in zip(fits[:, 0], roots, [y[0], y[1, :3]], strict=True):
+        density = stats.multivariate_normal(cov=stats.Covariance.from_cholesky(root))
+        assert fitted == pytest.approx(density.logpdf(rows).sum())
+
+
+def test_fewer_realizations_than_bins_with_ragged_counts_and_an_estimated_mean(toy):
+    counts, kls, chi2 = [0, 1, 2, 3, 4, 5, 6, 7] * 2, [], []
+    for seed in range(6):
+        y = (
+            toy.mocks(toy.matrices, 7, seed)
+            + 5 * np.sqrt(np.einsum("nii->ni", toy.matrices))[:, None]
+        )
+        model = fit(toy.space, toy.theta, [rows[:n] for rows, n in zip(y, counts, strict=True)])
+        assert (model.info["degrees_of_freedom"], model.info["points"]) == (42, 12)
+        kls.append(np.median(kl_divergence(toy.truth(toy.test), predicted(model, toy.test))))
+        chi2.append(chi2_per_bin(toy.truth(toy.test), predicted(model, toy.test)))
+    pooled = np.median(kl_divergence(toy.truth(toy.test), toy.matrices.mean(0)))
+    assert np.mean(kls) < 0.7 * pooled
+    assert np.mean(chi2) == pytest.approx(1, abs=0.2)
+
+
+def test_the_error_falls_with_more_realizations(toy, from_mocks):
+    many = fit(toy.space, toy.theta, toy.mocks(toy.matrices, 3000), mean=0)
+    errors = [np.median(score(m, toy.test, toy.truth(toy.test)).kl) for m in (from_mocks, many)]
+    assert errors[1] < 0.1 * errors[0] < 0.01
+
+
+def test_units_and_a_known_mean_change_nothing(toy, from_mocks):
+    units, mean = np.geomspace(1e-8, 1e20, 8), np.random.default_rng(0).normal(size=(16, 8))
+    mean *= np.geomspace(1e-8, 1e10, 8)
+    y = toy.mocks(toy.matrices, 30) * units + mean[:, None]
+    model = fit(toy.space, toy.theta, y, mean=mean)
+    rescaled = predicted(model, toy.test) / np.outer(units, units)
+    assert kl_divergence(predicted(from_mocks, toy.test), rescaled).max() < 1e-8
+
+
+def test_one_matrix_from_fewer_realizations_than_bins_in_all():
+    truth = 0.8 ** abs(np.arange(60) - np.arange(60)[:, None])
+    y = np.random.default_rng(0).multivariate_normal(np.zeros(60), truth, 40)
+    root = shrink(y.T @ y / 40, 40).predictive_root
+    assert kl_divergence(truth, root @ root.T) < 0.1 * kl_divergence(truth, np.eye(60))
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.1])
+@pytest.mark.parametrize("tails", ["student", "lognormal"])
+def test_no_worse_than_pooling_when_there_is_little_to_learn(tails, slope):
+    """15 non-Gaussian realizations of 41 bins, in no helpful order, at each of 40 points."""
+    rng, space = np.random.default_rng(0), jaxemu.Space({f"p{i}": (1, 2) for i in range(8)})
+    theta, mixing = space.sample(240), rng.normal(size=(60, 41)) / 60**0.5
+    y = rng.normal(size=(240, 15, 60)) @ mixing
+    y = np.exp(0.7 * y) if tails == "lognormal" else y / np.sqrt(rng.chisquare(5, (240, 15, 1)))
+    y = y * np.exp(slope * theta[:, :1, None]) + theta[:, 1:2, None]
+    model, held_out = fit(space, theta[:40], y[:40]), read_mocks(y[40:], None, 200)
+    pooled = np.linalg.cholesky(read_mocks(y[:40], None, 40).pooled())
+    gain = held_out.fit_to(cholesky_factors(model, theta[40:])) - held_out.fit_to(pooled)
+    assert gain[:, 0].sum() > 0
+    scores = model.info["cross_validation"]
+    assert scores["log_likelihood"] > scores["pooled_log_likelihood"]
+
+
+def test_one_bin_and_a_constant_covariance(toy):
+    model = fit(toy.space, toy.theta, 3 * np.random.default_rng(0).normal(size=(16, 50, 1)))
+    np.testing.assert_allclose(model(toy.test), 9, rtol=0.2)
+    assert np.isnan(jax.jit(model)(np.array([9.0, 0.5]))).all()
+
+
+def spoiled(y, index, value):
+    y = y.copy()
+    y[index] = value
+    return y
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "message"),
+    [
+        (lambda y: y[1:], {}, "16 design points but 15"),
+        (lambda y: y[:, 0], {}, r"realizations\[0\] has shape \(8,\)"),
+        (lambda y: [y[0, :, :7], *y[1:]], {}, "has 8 bins, but"),
+        (
+            lambda y: spoiled(y, (5, 2, 1), np.inf),
+            {},
+            r"realizations\[5\] is inf at index \[2, 1\]",
+        ),
+        (lambda y: spoiled(y, (..., 3), 0.1), {}, r"Bins \[3\] do not vary"),
+        (lambda y: spoiled(y, 4, y[4, 0]), {}, r"design points \[4\] have no scatter"),
+        (
+            lambda y: spoiled(y, (..., 5), y[..., 1] - y[..., 2]),
+            {},
+            "Bin 5 is a linear combination",
+        ),
+        (lambda y: y[:, :1], {}, "spends one realization"),
+        (lambda y: y, {"mean": np.zeros((8, 16))}, r"shape \(16, 8\)"),
+        (lambda y: y, {"preset": "paper"}, "go with `matrices`"),
+        (lambda y: y, {"method": "map"}, "method must be"),
+    ],
+)
+def test_bad_realizations_are_refused(toy, spoil, options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(toy.space, toy.theta, spoil(toy.mocks(toy.matrices, 6)), **options)
+
+
+def test_the_samplers_likelihood_is_equation_3_8(toy, x64):
+    mocks = read_mocks(toy.mocks(toy.matrices, 5), 0, 16)
+    problem = joint._problem(toy.space, toy.theta, mocks, np.ones(16, bool))
+    white = mocks.rows @ problem.regression.frame.inverse
+    amplitudes = np.random.default_rng(0).normal(size=problem.data.pull.shape)
+    centre = gcd.unpack(problem.mean)
+    # The sampler's variances are in units of their own, which the squares at the centre give.
+    level = ((white - white @ centre.phi.T) ** 2).sum((0, 1)) / problem.data.squares[..., 0, 0].sum(
+        0
+    )
+    d, phi = gcd.unpack(problem.mean + amplitudes.T @ problem.vectors)
+    factors = gcd.Factors(d - centre.d + np.log(level), phi)
+    expected = gcd.log_likelihood(factors, white.mT @ white / 5, mocks.counts).sum()
+    value = joint._log_likelihood(amplitudes, problem.data) - 0.5 * 80 * np.log(level).sum()
+    assert value == pytest.approx(float(expected), rel=1e-10)
+
+
+def test_joint_hmc_converges_and_is_nearly_as_good_as_the_regression(toy, from_mocks, tmp_path):
+    fit(toy.space, toy.theta, toy.mocks(toy.matrices, 30), mean=0, method="hmc").save(
+        tmp_path / "m.npz"
+    )
+    model = jaxemu.load(tmp_path / "m.npz")
+    assert model.info["diagnostics"]["r_hat"] < 1.05
+    assert model.info["diagnostics"]["divergences"] == 0
+    truth = toy.truth(toy.test)
+    errors = [np.median(score(m, toy.test, truth).kl) for m in (model, from_mocks)]
+    assert errors[0] < 1.5 * errors[1]
+    assert 0.3 < np.median(model.predict(toy.test).kl) / errors[0] < 3
+    scores = model.info["cross_validation"]
+    assert scores["log_likelihood"] > scores["pooled_log_likelihood"]
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize(("count", "limit"), [(8, 0.5), (32, 0.15)])
+def test_shear_covariances_from_realizations(shear, toy, count, limit):
+    kls, chi2 = [], []
+    for seed in range(100, 105):
+        y = toy.mocks(shear.cov_train, count, seed) + shear.xi_train[:, None]
+        model = fit(shear.space, shear.theta_train, y, mean=shear.xi_train)
+        matrices = np.asarray(model(shear.theta_test), float)
+        kls.append(np.median(kl_divergence(shear.cov_test, matrices)))
+        chi2.append(chi2_per_bin(shear.cov_test, matrices))
+    assert np.mean(kls) < limit
+    assert np.mean(chi2) == pytest.approx(1, abs=0.05)
