@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxemu.io.archive import write_archive
 from jaxemu.io.stored import Info, Stored, encode
+from jaxemu.tracing import is_traced
 
 
 class Model(Stored):
@@ -40,7 +41,7 @@ def call(function: Callable[..., Any], model: Stored, *arguments: Any) -> Any:
     copies = _ON_DEVICE[jax.enable_x64.value]
     if (flat := copies.get(model)) is None:
         leaves, structure = jax.tree.flatten(model)
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if not is_traced(leaves):
             with jax.ensure_compile_time_eval():
                 leaves = [jax.device_put(_in_callers_precision(leaf)) for leaf in leaves]
             copies[model] = structure, leaves

@@ -2,7 +2,8 @@
 
 The sums in a Gaussian process of a smooth simulator cancel to nine digits or more. `in_float64`
 runs just those sums in float64, without changing the caller's JAX settings. It is a primitive
-because a bare `jax.enable_x64` block is traced again, in float32, by `grad` and `vmap`.
+because a bare `jax.enable_x64` block is traced again, in float32, by `grad` and `vmap`. That
+also lets a user's own `vmap` run in cache-sized chunks.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jaxemu.chunks import vmap_in_chunks
 from jaxemu.io.stored import Stored
 
 matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -79,13 +81,12 @@ def in_float64(function: Callable[..., _Tree]) -> Callable[..., _Tree]:
         return function(*wide)
 
     def island(*arguments: Any) -> _Tree:
-        if jax.enable_x64.value:
-            return widened(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
+        callers = jnp.result_type(float)
 
         def narrowed(*leaves: jax.Array) -> _Tree:
             result = widened(*structure.unflatten(leaves))
-            return jax.tree.map(lambda leaf: leaf.astype(jnp.float32), result)
+            return jax.tree.map(lambda leaf: leaf.astype(callers), result)
 
         return _bind(narrowed, [jnp.asarray(leaf) for leaf in leaves])
 
@@ -113,7 +114,13 @@ def _lower(context: Any, *operands: Any, program: Any) -> Any:
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, program: Any) -> Any:
-    results = _bind(jax.vmap(jaxpr_as_fun(program), tuple(axes)), operands)
+    mapped = {i: axis for i, axis in enumerate(axes) if axis is not None}
+
+    def in_chunks(*operands: Any) -> Any:
+        rows = (jnp.moveaxis(operands[i], axis, 0) for i, axis in mapped.items())
+        return vmap_in_chunks(_of_some(program, operands, list(mapped)), *rows)
+
+    results = _bind(in_chunks, operands)
     return results, [0] * len(results)
 
 

@@ -84,7 +84,7 @@ class _Geometry(NamedTuple):
     high: Any
     plus: Any  # (d, d): the limited quantities are theta + plus @ theta
     power: Any
-    slack: Any
+    slack: Any  # (2, d): how far rounding to float32 can carry a value past each limit
 
 
 @jax.tree_util.register_static
@@ -122,6 +122,12 @@ class Space:
         shift, spread = plus @ centre, abs(plus) @ half
         return np.stack([low - shift - spread, high - shift + spread], axis=-1)
 
+    @cached_property
+    def resolved_by_float32(self) -> bool:
+        """False if a range is so narrow that float32 has under 100,000 values in it."""
+        low, high, _, _, slack = self._geometry
+        return bool((slack.max(0) < 1e-5 * (high - low)).all())
+
     def with_transforms(self, transforms: Mapping[str, Transform]) -> "Space":
         """The same domain with other transforms for the named parameters."""
         ranges = dict(zip(self.names, self.ranges, strict=True))
@@ -137,7 +143,7 @@ class Space:
         outside the domain.
         """
         names = _column_names(params)
-        theta = _as_floats(params, "Parameters") if names is None else self._join(params, names)
+        theta = as_floats(params, "Parameters") if names is None else self._join(params, names)
         if theta.ndim == 0 or theta.shape[-1] != len(self.names):
             raise ValueError(
                 f"Parameters must have shape (..., {len(self.names)}), in the order "
@@ -201,8 +207,9 @@ class Space:
     def _geometry(self) -> _Geometry:
         low, high, power = np.array([(r.low, r.high, r.power) for r in self.ranges]).T
         plus = np.array([[dict(r.plus).get(n, 0.0) for n in self.names] for r in self.ranges])
-        size = np.maximum(abs(low), abs(high))
-        return _Geometry(low, high, plus, power, _FLOAT32_EPSILON * (size + 2 * abs(plus) @ size))
+        edges = np.abs([low, high])
+        slack = _FLOAT32_EPSILON * (edges + 2 * abs(plus) @ edges.max(0))
+        return _Geometry(low, high, plus, power, slack)
 
     @cached_property
     def _curved(self) -> Bool[np.ndarray, " d"]:
@@ -235,8 +242,8 @@ class Space:
     def _within(self, theta: Any, slacks: int) -> Bool[Any, "*batch d"]:
         low, high, _, _, slack = self._geometry
         limited = self._shifted(theta, 1)
-        above = limited >= _constant(low - slacks * slack, theta)
-        return above & (limited <= _constant(high + slacks * slack, theta))
+        above = limited >= _constant(low - slacks * slack[0], theta)
+        return above & (limited <= _constant(high + slacks * slack[1], theta))
 
     def _check_inside(self, theta: np.ndarray) -> None:
         within = self._within(theta, 1)
@@ -276,7 +283,7 @@ class Space:
         self._check_names(names)
         if all(type(params[name]) is float for name in self.names):
             return np.array([params[name] for name in self.names])
-        columns = [_as_floats(params[name], f"Parameter {name}") for name in self.names]
+        columns = [as_floats(params[name], f"Parameter {name}") for name in self.names]
         try:
             np.broadcast_shapes(*(column.shape for column in columns))
         except ValueError:
@@ -313,7 +320,7 @@ def _column_names(params: Any) -> Sequence[Any] | None:
     return list(params.keys()) if hasattr(params, "keys") else None
 
 
-def _as_floats(values: Any, what: str) -> Any:
+def as_floats(values: Any, what: str) -> Any:
     """JAX input stays JAX, in the caller's precision; the rest becomes NumPy float64."""
     try:
         on_device = isinstance(values, jax.Array) or (

@@ -1,0 +1,64 @@
+"""Standardisation, the principal-component basis, and projection (Heitmann et al. 2009, 2.2.1)."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxemu.io.stored import Stored
+from jaxemu.precision import matmul
+
+
+class Basis(Stored, kind="basis"):
+    """Flat outputs as `mean + weights @ vectors`. `vectors / scale` are orthogonal."""
+
+    mean: Float[Array, " m"]
+    scale: Float[Array, " #m"]
+    vectors: Float[Array, "q m"]
+
+
+@jax.jit(static_argnames="each_output")
+def standardise(
+    y: Float[Array, "n m"], each_output: bool = False
+) -> tuple[Float[Array, "n m"], Float[Array, " m"], Float[Array, " #m"]]:
+    """`(y - mean) / scale`, the mean and the scale: one number, or one for `each_output`."""
+    mean = y[0] + (y - y[0]).mean(0)  # exact for a constant output
+    axis = 0 if each_output else None
+    size = jax.lax.stop_gradient(jnp.abs(y - mean).max(axis))
+    # An output that varies only by rounding is constant.
+    varies = size > 16 * jnp.finfo(y.dtype).eps * jnp.abs(y).max(axis)
+    size = jnp.where(varies, size, 1.0)
+    centred = jnp.where(varies, (y - mean) / size, 0.0)
+    spread = jnp.sqrt(jnp.where(varies, (centred**2).mean(axis), 1.0))
+    return centred / spread, mean, jnp.atleast_1d(size * spread)
+
+
+@jax.jit(static_argnames=("components", "each_output"))
+def principal_components(
+    y: Float[Array, "n m"], components: int | None = None, each_output: bool = False
+) -> tuple[Basis, Float[Array, "n q"]]:
+    """The basis of Eq. 13, and the runs' weights in it, each of unit variance."""
+    standard, mean, scale = standardise(y, each_output)
+    left = jnp.linalg.svd(standard, full_matrices=False)[0][:, :components]
+    largest = jnp.take_along_axis(left, jnp.abs(left).argmax(0, keepdims=True), axis=0)
+    weights = left * jnp.sign(largest) * len(y) ** 0.5  # the sign is the same on every machine
+    return Basis(mean, scale, matmul(weights.T, standard) * scale / len(y)), weights
+
+
+@jax.jit
+def dual_vectors(basis: Basis) -> Float[Array, "m q"]:
+    """The matrix that takes centred outputs to their least-squares weights (Eq. B9)."""
+    standard = basis.vectors / basis.scale
+    power = (standard**2).sum(1)
+    return (standard / basis.scale).T / jnp.where(power > 0, power, 1.0)
+
+
+@jax.jit
+def project(basis: Basis, y: Float[Array, "*batch m"]) -> Float[Array, "*batch q"]:
+    """The weights that best describe `y`."""
+    return matmul(y - basis.mean, dual_vectors(basis))
+
+
+@jax.jit
+def expand(basis: Basis, weights: Float[Array, "*batch q"]) -> Float[Array, "*batch m"]:
+    """The outputs that `weights` describe (Eq. 11)."""
+    return basis.mean + matmul(weights, basis.vectors)

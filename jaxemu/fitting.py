@@ -1,0 +1,201 @@
+"""`fit`: from a design and its outputs to an emulator."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxemu import baseline as baselines
+from jaxemu.emulator import Emulator
+from jaxemu.gp.recipe import Recipe
+from jaxemu.io.stored import Info
+from jaxemu.runs import checked_outputs, flat_transformed, held_out_error
+from jaxemu.space import Parameters, Space, as_floats
+from jaxemu.training import fit_layer
+
+MIN_RUNS = 3
+MAX_RUNS = 10_000
+MAX_OUTPUTS = 2_000_000
+MAX_VALUES = 200_000_000
+
+
+def fit(
+    space: Space,
+    theta: Parameters,
+    y: Float[ArrayLike, "n *shape"],
+    transform: str | None = None,
+    *,
+    method: str = "auto",
+    preset: str | None = None,
+    seed: int = 0,
+    noise: ArrayLike | None = None,
+    baseline: baselines.Baseline | None = None,
+    components: int | float | None = None,
+    kernel: str | None = None,
+    kernels: int | None = None,
+    same_units: bool = False,
+    progress: bool = True,
+) -> Emulator:
+    """Fit an emulator to the outputs `y` of runs at the parameters `theta`, in float64.
+
+    Args:
+        space: The parameters and their domain.
+        theta: The design, (n, d) or a mapping of columns.
+        y: One output of any shape for each run.
+        transform: "log" emulates ln y, which suits positive outputs that span decades.
+        method: "hmc" samples the hyperparameters, and "map" only optimises them. "auto" samples
+            for up to 200 runs.
+        preset: "paper" is Appendix B of Heitmann et al. (2009). By default the data choose the
+            components, the trend, the kernel and the scale of each input.
+        seed: The same seed gives the same model.
+        noise: Known standard deviations, in the units of `y`: one number, one for each run (n,),
+            one for each output, or an array that broadcasts to the shape of `y`.
+        baseline: A cheap function from an array of parameters to outputs like `y`, or an emulator
+            of cheaper runs. The runs then teach only the difference, or the ratio under "log".
+        components: The number of principal components, or as a float the share of the variance
+            below which one is left out.
+        kernel: "squared_exponential", "matern52" or "matern32".
+        kernels: The most kernels that the components share; fewer predict faster.
+        same_units: Weigh the outputs by their size, as under "log", instead of scaling each.
+        progress: Show progress bars on a terminal.
+    """
+    with jax.enable_x64():
+        theta = checked_design(space, theta)
+        recipe = Recipe(transform, method, preset, seed, components, kernel, kernels, same_units)
+        recipe = recipe.resolved(len(theta))
+        y = _checked_runs(theta, y, transform)
+        noise = _checked_noise(noise, y, transform)
+        if isinstance(baseline, Emulator):
+            baseline = baselines.emulator_layers(baseline, space, y.shape[1:], transform)
+        elif baseline is not None and not callable(baseline):
+            raise ValueError("The baseline must be a function of the parameters, or an emulator.")
+        return _fit(space, theta, y, noise, baseline or (), recipe, progress)
+
+
+def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emulator:
+    """Fit again, with the same options and baseline, on the runs that `keep` selects."""
+    rows, y, info = np.asarray(keep), emulator.y, emulator.info
+    noise = emulator.runs.noise if emulator.runs else None
+    with jax.enable_x64():
+        theta = checked_design(emulator.space, emulator.theta[rows])
+        recipe = Recipe(**{name: info[name] for name in Recipe._fields})
+        recipe = recipe._replace(method=method or recipe.method).resolved(len(theta))
+        noise = None if noise is None else noise[rows]
+        below = emulator.layers[1 : 1 + info["baseline"]["layers"]] if info["baseline"] else ()
+        return _fit(emulator.space, theta, y[rows], noise, below, recipe, show=False)
+
+
+def _fit(
+    space: Space,
+    theta: np.ndarray,
+    y: np.ndarray,
+    noise: np.ndarray | None,
+    baseline: Any,
+    recipe: Recipe,
+    show: bool,
+) -> Emulator:
+    """`baseline` is a function, or the layers of an emulator."""
+    shape, transform = y.shape[1:], recipe.transform
+
+    def known(points: np.ndarray) -> np.ndarray:
+        if callable(baseline):
+            return baselines.evaluate(baseline, points, shape, transform)
+        return sum((layer.outputs(points) for layer in baseline), np.zeros(1))
+
+    target = flat_transformed(y, transform) - known(theta)
+    flat_noise = None if noise is None else noise.reshape(target.shape)
+    layer, runs, record = fit_layer(space, theta, target, flat_noise, recipe, show)
+    source: dict[str, Any] | None
+    if callable(baseline):
+        emulated, details = baselines.function_layer(known, theta, (layer, runs), recipe, show)
+        below, source = (emulated,), {"kind": "function", "layers": 1, **details}
+    else:
+        below, source = (
+            baseline,
+            {"kind": "emulator", "layers": len(baseline)} if baseline else None,
+        )
+
+    held_out = layer.basis.mean + held_out_error(layer, runs)[0] @ layer.basis.vectors
+    info = Info(
+        recipe._asdict() | {"diagnostics": None} | record,
+        runs=len(y),
+        baseline=source,
+        known_noise=noise is not None,
+        error_includes="the nugget (scatter found between runs), but not known noise",
+        scores={"leave_one_out_rms": np.hypot.reduce((held_out - target).ravel()) / y.size**0.5},
+    )
+    runs = dataclasses.replace(runs, y=y, noise=noise)
+    in_range = _fits_float32(y, transform) and _fits_float32(space.bounds.T, None)
+    return Emulator((layer, *below), theta, runs, space, shape, transform, in_range, info=info)
+
+
+def _fits_float32(values: np.ndarray, transform: str | None) -> bool:
+    sizes = np.abs(values) if transform == "log" else np.abs(values).max(0)
+    return bool(((sizes < 1e37) & ((sizes > 1e-33) | (sizes == 0))).all())
+
+
+def checked_design(space: Space, theta: Parameters) -> Float[np.ndarray, "n d"]:
+    """The design as float64, or a ValueError that says why no model can be fitted on it."""
+    if not isinstance(space, Space):
+        raise ValueError('The first argument must be a Space, such as Space({"a": (0, 1)}).')
+    design = np.array(space.stack(theta), float)
+    if design.ndim != 2:
+        raise ValueError(
+            f"The design must have shape (runs, {len(space.names)}); got {design.shape}."
+        )
+    if not MIN_RUNS <= len(design) <= MAX_RUNS:
+        raise ValueError(f"A fit takes {MIN_RUNS} to {MAX_RUNS:,} runs; got {len(design):,}.")
+    for column in np.flatnonzero(np.ptp(space.to_unit(design), axis=0) < 1e-9):
+        raise ValueError(
+            f"Parameter {space.names[column]} (column {column}) is constant in the design, so "
+            "its effect cannot be learned. Vary it, or leave it out of the space."
+        )
+    return design
+
+
+def _checked_runs(theta: np.ndarray, y: Any, transform: str | None) -> np.ndarray:
+    y = y if hasattr(y, "shape") else as_floats(y, "The outputs")
+    if not y.shape or y.shape[0] != len(theta):
+        raise ValueError(
+            f"The design has {len(theta)} runs, but the outputs have shape {y.shape}: their first "
+            "axis must be the runs."
+        )
+    outputs = math.prod(y.shape[1:])
+    if not 1 <= outputs <= MAX_OUTPUTS or outputs * len(theta) > MAX_VALUES:
+        raise ValueError(
+            f"A fit takes 1 to {MAX_OUTPUTS:,} outputs for each run, and {MAX_VALUES:,} values in "
+            f"all; got {len(theta):,} runs of {outputs:,}."
+        )
+    y = checked_outputs(y, transform)
+    _, first, copies = np.unique(theta, axis=0, return_index=True, return_inverse=True)
+    for row, original in enumerate(first[copies]):
+        if row != original and np.array_equal(y[row], y[original]):
+            raise ValueError(
+                f"Rows {original} and {row} are one run repeated, with the same parameters and "
+                "outputs, which would make the error bars too small. Remove one."
+            )
+    return y
+
+
+def _checked_noise(noise: Any, y: np.ndarray, transform: str | None) -> np.ndarray | None:
+    """The standard deviation of each transformed output."""
+    if noise is None:
+        return None
+    std = np.asarray(as_floats(noise, "The noise"), float)
+    if std.shape == y.shape[:1] and y.ndim > 1:
+        if y.shape[1:] == std.shape:
+            raise ValueError(
+                f"Noise of shape {std.shape} could be for each run or for each output. Give it "
+                f"the shape ({len(y)}, 1) for runs, or (1, {len(y)}) for outputs."
+            )
+        std = std.reshape(-1, *[1] * (y.ndim - 1))
+    if not (np.isfinite(std) & (std >= 0)).all():
+        raise ValueError("The noise must be finite standard deviations, 0 or more.")
+    try:
+        std = np.broadcast_to(std, y.shape)
+    except ValueError:
+        raise ValueError(f"Noise of shape {std.shape} does not fit outputs {y.shape}.") from None
+    return std / y if transform == "log" else std.copy()

@@ -1,0 +1,211 @@
+"""The default recipe: the evidence chooses the kernel, the trend and the bend of each input.
+
+Priors are wide normals in the logarithms. A term that the data do not need, such as a trend or a
+parameter's length scale, then fades out by itself.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.gp import hmc
+from jaxemu.gp.algebra import log_marginal_likelihood
+from jaxemu.gp.estimate import Estimate, Training, thinned
+from jaxemu.gp.grouping import first_groups, prune
+from jaxemu.gp.inputs import InputMap
+from jaxemu.gp.kernels import PROFILES
+from jaxemu.gp.optimise import Objective, laplace_factor, minimise
+from jaxemu.gp.process import Hyperparameters, spans
+from jaxemu.gp.recipe import Recipe
+from jaxemu.gp.uncertainty import held_out
+from jaxemu.progress import progress
+from jaxemu.tracing import namespace
+
+# Mean and width of the prior on ln beta, and on ln of the kernel's, the linear and the quadratic
+# term's variance and the nugget. The weights have unit variance.
+BETA_PRIOR = (-2.0, 3.0)
+VARIANCE_PRIORS = ((3.0, 3.0), (-1.0, 2.0), (-3.0, 3.0), (-8.0, 5.0))
+
+SEARCH_RUNS = 384  # a larger design lends this many of its runs to the search
+SERIES = 8  # a group's kernel is fitted to its leading components
+KERNEL_TRIAL_GROUPS = 3
+ROUGH_KERNEL_MARGIN = 3.0  # nats for each group tried
+_BEND_UNIT = 0.1  # bends are better determined than the logarithms beside them
+
+
+class Bends(NamedTuple):
+    """A normal prior on the bend of each input; a width of zero holds it."""
+
+    centre: Float[np.ndarray, " d"]
+    width: Float[np.ndarray, " d"]
+
+
+class _Group(NamedTuple):
+    """One group's data, padded so that designs of similar size share compiled programs."""
+
+    unit: np.ndarray
+    weights: np.ndarray
+    series: int
+    noise: np.ndarray
+    kernel: int
+    inputs: InputMap
+
+
+def _prior(features: int) -> np.ndarray:
+    return np.array([BETA_PRIOR] * features + list(VARIANCE_PRIORS)).T
+
+
+def _hyperparameters(logs: Any) -> Hyperparameters:
+    xp = namespace(logs)
+    values = xp.exp(logs)
+    trend = xp.concatenate([xp.ones_like(values[..., :1]), values[..., -3:-1]], axis=-1)
+    return Hyperparameters(values[..., :-4], values[..., -4], trend, values[..., -1])
+
+
+def _potential(logs: Array, group: _Group) -> Array:
+    x = group.inputs(group.unit)
+    profile = partial(jax.lax.switch, group.kernel, list(PROFILES.values()))
+    covariance = _hyperparameters(logs).of_runs(profile, x, group.noise)
+    centre, width = _prior(x.shape[1])
+    surprise = (((logs - centre) / width) ** 2).sum() / 2
+    return surprise - log_marginal_likelihood(covariance, group.weights, group.series)
+
+
+@jax.jit
+def _evaluate(logs: Array, bend: Array, group: _Group) -> Array:
+    """The potential and its gradients in `logs` and `bend`, as one array for one transfer."""
+
+    def bent(logs: Array, bend: Array) -> Array:
+        return _potential(logs, group._replace(inputs=InputMap(bend, group.inputs.directions)))
+
+    value, gradients = jax.value_and_grad(bent, (0, 1))(logs, bend)
+    return jnp.concatenate([value[None], *gradients])
+
+
+def _objective(group: _Group) -> Objective:
+    on_device = jax.device_put(group)
+
+    def objective(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        result = np.asarray(_evaluate(logs, on_device.inputs.bend, on_device))
+        return result[0], result[1 : 1 + len(logs)]
+
+    return objective
+
+
+def _padded(training: Training, span: slice, kernel: str, inputs: InputMap) -> _Group:
+    rows = np.arange(len(training.unit))
+    if len(rows) > SEARCH_RUNS:
+        rows = np.random.default_rng(0).choice(rows, SEARCH_RUNS, replace=False)
+    weights, extra = training.weights[rows, span][:, :SERIES], -len(rows) % 8
+    return _Group(
+        np.pad(training.unit[rows], ((0, extra), (0, 0))),
+        np.pad(weights, ((0, extra), (0, SERIES - weights.shape[1]))),
+        weights.shape[1],
+        # A run with overwhelming noise tells nothing.
+        np.pad(training.noise[rows, span.start], (0, extra), constant_values=1e30),
+        list(PROFILES).index(kernel),
+        inputs,
+    )
+
+
+def _starting_inputs(training: Training, bends: Bends) -> InputMap:
+    """The prior's bends, and the direction along which a linear fit changes most."""
+    dimensions = training.unit.shape[1]
+    x = InputMap(bends.centre, np.zeros((dimensions, 0))).of_runs(training.unit)
+    trust = 1 / np.sqrt(1 + training.noise[:, :1])
+    response = training.weights * np.sqrt(training.power)
+    slopes = np.linalg.lstsq(trust * (x - x.mean(0)), trust * response)[0]
+    directions = np.linalg.svd(slopes, full_matrices=False)[0][:, : min(1, dimensions - 1)]
+    return InputMap(bends.centre, directions)
+
+
+def _mode(group: _Group) -> tuple[np.ndarray, float]:
+    start = _prior(sum(group.inputs.directions.shape))[0].copy()
+    start[-1] = -4.0  # from a large nugget the search does not mistake noise for structure
+    return minimise(_objective(group), start)
+
+
+def _choose_kernel(training: Training, groups: list[slice], inputs: InputMap) -> str:
+    def cost(kernel: str) -> float:
+        tried = groups[:KERNEL_TRIAL_GROUPS]
+        return float(np.mean([_mode(_padded(training, s, kernel, inputs))[1] for s in tried]))
+
+    rough = cost("matern52") + ROUGH_KERNEL_MARGIN < cost("squared_exponential")
+    return "matern52" if rough else "squared_exponential"
+
+
+def _bend_inputs(
+    groups: list[_Group], logs: np.ndarray, bends: Bends
+) -> tuple[np.ndarray, np.ndarray]:
+    """The joint mode of every group's hyperparameters and the bends, which they share."""
+    free, on_device = np.flatnonzero(bends.width), jax.device_put(groups)
+
+    def unpack(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        bend = bends.centre.copy()
+        bend[free] += _BEND_UNIT * point[logs.size :]
+        return point[: logs.size].reshape(logs.shape), bend
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        rows, bend = unpack(point)
+        pending = [_evaluate(row, bend, group) for row, group in zip(rows, on_device, strict=True)]
+        value, own, shared = np.split(np.array(jax.device_get(pending)), [1, 1 + rows.shape[1]], 1)
+        pull = (bend - bends.centre)[free] / bends.width[free]
+        slope = _BEND_UNIT * (shared.sum(0)[free] + pull / bends.width[free])
+        return value.sum() + pull @ pull / 2, np.r_[own.ravel(), slope]
+
+    # The small offset keeps clear of zero bend, where the formula's gradient is not defined.
+    start = np.r_[logs.ravel(), np.full(len(free), 1e-2)]
+    return unpack(minimise(objective, start, tolerance=1e-2)[0] if len(free) else start)
+
+
+def _explore(
+    groups: list[_Group], modes: np.ndarray, seed: int, show: bool
+) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
+    """Sample each group, and climb again from its best draw, which may lie by a higher mode."""
+    objectives = [_objective(group) for group in groups]
+    targets = [
+        hmc.Target(group, mode, laplace_factor(objective, mode))
+        for group, mode, objective in zip(groups, modes, objectives, strict=True)
+    ]
+    results = hmc.sample(_potential, targets, seed, show=show)
+    best = []
+    for objective, mode, chains in zip(objectives, modes, results, strict=True):
+        draw = chains.draws.reshape(-1, len(mode))[chains.potential.argmin()]
+        found, value = minimise(objective, draw)
+        best.append(found if value < objective(mode)[0] else mode)
+    draws = np.stack([thinned(chains.draws) for chains in results], axis=1)
+    return np.array(best), draws, hmc.diagnostics(results)
+
+
+def estimate(training: Training, bends: Bends, recipe: Recipe, show: bool) -> Estimate:
+    """Fit kernels, drop what does not help in leave-one-out, and sample the rest if asked."""
+    first = spans(first_groups(training))
+    inputs = _starting_inputs(training, bends)
+    with progress("Optimising", len(first) + 2, show) as advance:
+        kernel = recipe.kernel or _choose_kernel(training, first, inputs)
+        advance(1)
+        groups, modes = [_padded(training, span, kernel, inputs) for span in first], []
+        for group in groups:
+            modes.append(_mode(group)[0])
+            advance(1)
+        logs, bend = _bend_inputs(groups, np.array(modes), bends)
+    inputs = InputMap(bend, inputs.directions)
+
+    x, weights = inputs.of_runs(training.unit), training.weights
+    predictions = [
+        held_out(kernel, _hyperparameters(row), x, weights, training.noise[:, span.start])[0]
+        for row, span in zip(logs, first, strict=True)
+    ]
+    kept, sizes = prune(
+        training, np.array(predictions), recipe.components is not None, recipe.kernels
+    )
+    if recipe.method == "map":
+        return Estimate(inputs, kernel, sizes, _hyperparameters(logs[kept]), None, {})
+    groups = [groups[i]._replace(inputs=inputs) for i in kept]
+    logs, draws, diagnostics = _explore(groups, logs[kept], recipe.seed, show)
+    hyper, record = _hyperparameters(logs), {"diagnostics": diagnostics}
+    return Estimate(inputs, kernel, sizes, hyper, _hyperparameters(draws), record)

@@ -1,0 +1,33 @@
+"""From the unit cube to the coordinates in which a kernel measures distance."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.io.stored import Stored
+from jaxemu.precision import matmul
+
+
+class InputMap(Stored, kind="input-map"):
+    """Bend each axis, centre the cube, and append its projections on a few directions.
+
+    A bend of 0 leaves an axis as it is, and ln(high / low) makes it logarithmic. A simulator
+    often varies fastest along a mixture of its parameters, which a direction gives a length
+    scale of its own.
+    """
+
+    bend: Float[Array, " d"]
+    directions: Float[Array, "d r"]
+
+    def __call__(self, unit: Float[Array, "*batch d"]) -> Float[Array, "*batch d+r"]:
+        bend = jnp.where(jnp.abs(self.bend) < 1e-9, 1e-9, self.bend)
+        x = jnp.log1p(unit * jnp.expm1(bend)) / bend - 0.5
+        return jnp.concatenate([x, matmul(x, self.directions)], axis=-1)
+
+    def of_runs(self, unit: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d+r"]:
+        """The coordinates of a design, on the host."""
+        return np.asarray(_apply(self, unit))
+
+
+_apply = jax.jit(InputMap.__call__)

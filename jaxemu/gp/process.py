@@ -1,0 +1,146 @@
+"""Gaussian processes for the weights of a basis. Neighbouring components may share a kernel."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.gp.algebra import Posterior, condition
+from jaxemu.gp.kernels import PROFILES, Profile, squared_distance
+from jaxemu.io.stored import Stored
+from jaxemu.precision import matmul
+from jaxemu.tracing import namespace
+
+# Times the number of runs and the prior variance: enough that no Cholesky factorisation fails.
+JITTER = 1e-14
+
+
+class Hyperparameters(Stored, kind="hyperparameters"):
+    """The covariance `variance * kernel(sum of beta dx^2) + trend + nugget`, for each group.
+
+    `trend` holds the prior variances of a constant, a linear and a quadratic term.
+    """
+
+    beta: Float[Array, "*groups d"]
+    variance: Float[Array, " *groups"]
+    trend: Float[Array, "*groups 3"]
+    nugget: Float[Array, " *groups"]
+
+    @property
+    def rho(self) -> Float[np.ndarray, "*groups d"]:
+        """The squared exponential's correlation at half an axis (Heitmann et al. 2009, Eq. B2)."""
+        return np.exp(-np.asarray(self.beta) / 4)
+
+    def __getitem__(self, index: Any) -> "Hyperparameters":
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+    def white(self, runs: Any) -> Float[Array, " *groups"]:
+        """The variance that no two runs share: the nugget and the jitter."""
+        return self.nugget + JITTER * runs * (self.variance + self.trend.sum(-1))
+
+    def covariance(
+        self, profile: Profile, x1: Float[Array, "a d"], x2: Float[Array, "b d"]
+    ) -> Float[Array, "*groups a b"]:
+        """The covariance between two sets of centred points, without the white part."""
+        constant, linear, quadratic = (self.trend[..., i, None, None] for i in range(3))
+        product = matmul(_standard(x1), _standard(x2).T)
+        stationary = self.variance[..., None, None] * profile(squared_distance(x1, x2, self.beta))
+        return stationary + constant + product * (linear + quadratic * product)
+
+    def of_runs(
+        self, profile: Profile, x: Float[Array, "n d"], noise: Float[Array, " n"]
+    ) -> Float[Array, "n n"]:
+        """One group's covariance of the training runs, whose known noise has variance `noise`."""
+        return self.covariance(profile, x, x) + jnp.diag(self.white(len(x)) + noise)
+
+
+def _standard(x: Array) -> Array:
+    """Points of the centred cube, scaled to a mean squared length of 1."""
+    return x * (12 / x.shape[-1]) ** 0.5
+
+
+def _monomials(x: Float[Array, "*batch d"]) -> Float[Array, "*batch (d+1)*(d+1)"]:
+    affine = jnp.concatenate([jnp.ones_like(x[..., :1]), _standard(x)], axis=-1)
+    return (affine[..., :, None] * affine[..., None, :]).reshape(*x.shape[:-1], -1)
+
+
+def _trend_coefficients(trend: Float[Array, " 3"], x: Array, alpha: Array) -> Array:
+    """The trend's share of the posterior mean, summed over the runs once and for all."""
+    degree = np.minimum(np.arange(x.shape[-1] + 1), 1)
+    degree = (degree[:, None] + degree).ravel()
+    prior = trend[degree] * np.where(degree == 1, 0.5, 1.0)  # linear terms appear twice
+    return prior[:, None] * matmul(_monomials(x).T, alpha)
+
+
+def spans(sizes: Sequence[int]) -> list[slice]:
+    """The components of each group."""
+    edges = [0, *itertools.accumulate(sizes)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+class GaussianProcess(Stored, kind="gaussian-process"):
+    """The posterior mean of q component weights, in consecutive groups that share a kernel."""
+
+    x: Float[Array, "n d"]
+    hyper: Hyperparameters
+    alpha: tuple[Float[Array, "n _size"], ...]
+    coefficients: Float[Array, "monomials q"]
+    kernel: str = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls,
+        kernel: str,
+        hyper: Hyperparameters,
+        sizes: Sequence[int],
+        x: Float[Array, "n d"],
+        weights: Float[Array, "n q"],
+        noise: Float[Array, "groups n"],
+    ) -> "GaussianProcess":
+        """Condition on the `weights` of the runs at `x`. Needs float64."""
+        alpha, coefficients = [], []
+        for group, span in enumerate(spans(sizes)):
+            # Every group solves for all the weights, so that all share one compiled program.
+            posterior, trend = solve(kernel, hyper[group], x, weights, noise[group])
+            xp = namespace(posterior)
+            alpha.append(xp.asarray(posterior.alpha)[:, span])
+            coefficients.append(xp.asarray(trend)[:, span])
+        return cls(x, hyper, tuple(alpha), xp.concatenate(coefficients, axis=1), kernel)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of components in each group."""
+        return tuple(alpha.shape[-1] for alpha in self.alpha)
+
+    @property
+    def rho(self) -> Float[np.ndarray, "q d"]:
+        """Each component's correlation at half an axis."""
+        return np.repeat(self.hyper.rho, self.sizes, axis=0)
+
+    def mean(self, point: Float[Array, " d"]) -> Float[Array, " q"]:
+        """The component weights at one point."""
+        distance = squared_distance(point[None], self.x, self.hyper.beta)[:, 0]
+        cross = self.hyper.variance[:, None] * PROFILES[self.kernel](distance)
+        stationary = [matmul(cross[group], alpha) for group, alpha in enumerate(self.alpha)]
+        return jnp.concatenate(stationary) + matmul(_monomials(point), self.coefficients)
+
+    def conditioned(
+        self, weights: Array, noise: Array, hyper: Hyperparameters | None = None
+    ) -> "GaussianProcess":
+        """The same process on other weights and, if given, with other hyperparameters."""
+        chosen = self.hyper if hyper is None else hyper
+        return GaussianProcess.of(self.kernel, chosen, self.sizes, self.x, weights, noise)
+
+
+@jax.jit(static_argnums=0)
+def solve(
+    kernel: str, hyper: Hyperparameters, x: Array, weights: Array, noise: Array
+) -> tuple[Posterior, Array]:
+    """One group's posterior for all the `weights`, and the coefficients of its trend."""
+    posterior = condition(hyper.of_runs(PROFILES[kernel], x, noise), weights)
+    return posterior, _trend_coefficients(hyper.trend, x, posterior.alpha)

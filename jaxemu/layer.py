@@ -1,0 +1,67 @@
+"""One term of an emulator: a basis, and the Gaussian processes of its weights."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.basis import Basis, expand
+from jaxemu.chunks import over_rows
+from jaxemu.gp import GaussianProcess
+from jaxemu.gp.inputs import InputMap
+from jaxemu.gp.uncertainty import Uncertainty
+from jaxemu.io.stored import Stored
+from jaxemu.model import call
+from jaxemu.precision import Float64, in_float64
+from jaxemu.space import Space
+
+
+class Layer(Stored, kind="layer"):
+    """`basis.mean + weights(theta) @ basis.vectors`, with its error.
+
+    What the basis leaves out has the covariance `tail^T tail + diag(rest^2)` everywhere.
+    """
+
+    space: Space = eqx.field(static=True)
+    basis: Basis
+    tail: Float[Array, "t m"]
+    rest: Float[Array, " m"]
+    regression: Float64[tuple[InputMap, GaussianProcess]]
+    uncertainty: Float64[Uncertainty]
+
+    @property
+    def process(self) -> GaussianProcess:
+        return self.regression.value[1]
+
+    def weights(self, theta: Float[Any, " d"]) -> Float[Array, " q"]:
+        """The weights at one point; NaN, with their gradient, outside the domain."""
+        return in_float64(partial(_weights, self.space))(self.regression, theta)
+
+    def outputs(self, theta: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n m"]:
+        """This term of the flat, transformed outputs, on the host."""
+        return np.asarray(call(_outputs, self, theta))
+
+    def amplitudes(self, theta: Float[Any, " d"]) -> Float[Array, " q+t"]:
+        """The standard deviations that multiply `basis.vectors`, and then `tail`."""
+        std = in_float64(partial(_std, self.space))(self.regression, self.uncertainty, theta)
+        return jnp.concatenate([std, jnp.ones(len(self.tail), std.dtype)])
+
+
+def _outputs(layer: Layer, theta: Array) -> Array:
+    return expand(layer.basis, over_rows(layer.weights, theta))
+
+
+def _weights(space: Space, regression: tuple[InputMap, GaussianProcess], theta: Array) -> Array:
+    inputs, process = regression
+    return process.mean(inputs(space.to_unit(theta * space.guard(theta))))
+
+
+def _std(
+    space: Space, regression: tuple[InputMap, GaussianProcess], error: Uncertainty, theta: Array
+) -> Array:
+    inputs, process = regression
+    variance = error.variance(process, inputs(space.to_unit(theta * space.guard(theta))))
+    return jnp.sqrt(variance + 1e-60)

@@ -1,0 +1,89 @@
+"""A prediction with its error, kept in low-rank form."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxemu.precision import matmul
+
+MAX_COVARIANCE_ENTRIES = 2**30
+
+
+class Prediction(eqx.Module):
+    """`mean` and `std` have the shape (..., *shape), in the outputs' own units.
+
+    The error is a sum of r fixed `vectors` with independent normal `amplitudes`, plus a part that
+    is `independent` between outputs. If `relative`, these describe the logarithm: `mean` is then
+    the median, and the covariance is linearised about it.
+    """
+
+    mean: Float[Array, "*batch_shape"]
+    std: Float[Array, "*batch_shape"]
+    amplitudes: Float[Array, "*batch r"]
+    vectors: Float[Array, "r *shape"]
+    independent: Float[Array, "*batch_shape"]
+    relative: bool = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls, mean: Array, amplitudes: Array, vectors: Array, independent: Array, relative: bool
+    ) -> "Prediction":
+        """Work out `std`. The error grows by the rounding of the caller's precision."""
+        rounding = jnp.finfo(mean.dtype).eps * jax.lax.stop_gradient(
+            2 + jnp.abs(jnp.log(mean)) if relative else 2 * jnp.abs(mean)
+        )
+        independent = independent + rounding
+        # Squares are taken in units of each output's size: 1e-20 squared is lost in float32.
+        size = jax.lax.stop_gradient(jnp.abs(vectors).max(0))
+        squares = (vectors / _nonzero(size)).reshape(len(vectors), size.size) ** 2
+        shared = matmul(amplitudes**2, squares).reshape(mean.shape)
+        unit = jax.lax.stop_gradient(size + independent)
+        total = shared * (size / _nonzero(unit)) ** 2 + (independent / _nonzero(unit)) ** 2
+        std = unit * jnp.sqrt(_nonzero(total))
+        return cls(
+            mean, std * mean if relative else std, amplitudes, vectors, independent, relative
+        )
+
+    @property
+    def modes(self) -> Float[Array, "*batch_r_shape"]:
+        """(..., r, *shape): covariance = sum of modes modes^T + diag(independent_std^2)."""
+        batch = self.amplitudes.ndim - 1
+        modes = self.amplitudes[(..., *[None] * (self.vectors.ndim - 1))] * self.vectors
+        return modes * jnp.expand_dims(self.mean, batch) if self.relative else modes
+
+    @property
+    def independent_std(self) -> Float[Array, "*batch_shape"]:
+        """The part of the error that is independent between outputs, in their units."""
+        return self.independent * self.mean if self.relative else self.independent
+
+    @jax.jit
+    def covariance(self) -> Float[Array, "*batch m m"]:
+        """The dense covariance of the m flattened outputs."""
+        batch, outputs = self.amplitudes.shape[:-1], math.prod(self.vectors.shape[1:])
+        if self.mean.size * outputs > MAX_COVARIANCE_ENTRIES:
+            raise ValueError(
+                f"A dense covariance of shape {(*batch, outputs, outputs)} is past the limit of "
+                f"{MAX_COVARIANCE_ENTRIES:,} entries. Use `modes` and `independent_std`."
+            )
+        modes = self.modes.reshape(*self.amplitudes.shape, outputs)
+        diagonal = self.independent_std.reshape(*batch, outputs, 1) ** 2
+        return matmul(modes.mT, modes) + diagonal * jnp.eye(outputs, dtype=diagonal.dtype)
+
+    @jax.jit(static_argnames="n")
+    def sample(self, key: PRNGKeyArray, n: int = 1) -> Float[Array, "n *batch_shape"]:
+        """`n` draws from the prediction's distribution, along a new first axis."""
+        shared_key, own_key = jax.random.split(key)
+        shape, dtype = (n, *self.mean.shape), self.mean.dtype
+        weights = self.amplitudes * jax.random.normal(
+            shared_key, (n, *self.amplitudes.shape), dtype
+        )
+        error = matmul(weights, self.vectors.reshape(len(self.vectors), -1)).reshape(shape)
+        error += self.independent * jax.random.normal(own_key, shape, dtype)
+        return self.mean * jnp.exp(error) if self.relative else self.mean + error
+
+
+def _nonzero(size: Array) -> Array:
+    return jnp.where(size == 0, 1.0, size)

@@ -1,0 +1,17 @@
+"""Telling traced values from concrete ones."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether JAX is tracing any leaf of `tree`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(tree: Any) -> Any:
+    """`jax.numpy` for traced values, and else NumPy, which keeps float64 and compiles nothing."""
+    return jnp if is_traced(tree) else np

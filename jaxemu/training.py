@@ -1,0 +1,126 @@
+"""From checked runs to one fitted layer."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxemu.basis import Basis, dual_vectors, principal_components
+from jaxemu.gp import GaussianProcess, default, paper
+from jaxemu.gp.estimate import Estimate, Training
+from jaxemu.gp.process import spans
+from jaxemu.gp.recipe import Recipe
+from jaxemu.gp.uncertainty import Uncertainty
+from jaxemu.layer import Layer
+from jaxemu.precision import Float64
+from jaxemu.runs import Runs
+from jaxemu.space import Space
+
+MAX_COMPONENTS = 96
+MAX_NOISY_COMPONENTS = 24  # with known noise each component needs a kernel of its own
+TAIL_MODES = 24
+SPREAD_DRAWS = 8
+
+
+def fit_layer(
+    space: Space,
+    theta: Float[np.ndarray, "n d"],
+    target: Float[np.ndarray, "n m"],
+    noise: Float[np.ndarray, "n m"] | None,
+    recipe: Recipe,
+    show: bool,
+) -> tuple[Layer, Runs, dict[str, Any]]:
+    """Fit flat, transformed outputs whose known noise has the standard deviation `noise`."""
+    # Outputs may differ in their units, unless they are logarithms.
+    each_output = not (recipe.transform or recipe.preset or recipe.same_units)
+    full, weights = jax.device_get(principal_components(target, each_output=each_output))
+    power = ((full.vectors / full.scale) ** 2).sum(1)
+    weight_noise = np.zeros_like(weights)
+    if noise is not None:
+        weight_noise = (noise / full.scale) ** 2 @ (dual_vectors(full) * full.scale[:, None]) ** 2
+        weight_noise = np.minimum(weight_noise, 1e20)
+    count = _candidates(power, weight_noise, recipe)
+    unit = space.to_unit(theta)
+    training = Training(unit, weights[:, :count], power[:count] + 1e-300, weight_noise[:, :count])
+
+    if recipe.preset == "paper":
+        data = paper.Data.of(training, target.shape[1], len(theta) * power[count:].sum())
+        estimate = paper.estimate(data, recipe.method == "hmc", recipe.seed, show)
+    else:
+        estimate = default.estimate(training, _bend_priors(space, unit), recipe, show)
+    return _assemble(space, full, weights, weight_noise, unit, estimate, recipe)
+
+
+def _candidates(power: np.ndarray, noise: np.ndarray, recipe: Recipe) -> int:
+    """How many components the processes are offered."""
+    rank = max(1, min(len(noise) - 1, int((power > 1e-24 * power[0]).sum())))
+    if isinstance(recipe.components, float):
+        return int(np.clip((power > recipe.components * power.sum()).sum(), 1, rank))
+    if recipe.components is not None or recipe.preset == "paper":
+        return min(recipe.components or paper.COMPONENTS, rank)
+    if not noise.any():
+        return min(rank, MAX_COMPONENTS)
+    above_noise = np.flatnonzero(np.median(noise, axis=0)[:rank] < 0.5)
+    return min(1 + int(above_noise.max(initial=0)), MAX_NOISY_COMPONENTS)
+
+
+def _bend_priors(space: Space, unit: np.ndarray) -> default.Bends:
+    """Inputs of one sign start logarithmic, unless the design spans decades evenly."""
+    centre, width = np.zeros((2, len(space.names)))
+    for i, limits in enumerate(space.ranges):
+        if limits.transform is not None:
+            continue
+        log = np.log(limits.high / limits.low) if limits.excludes_zero else 0.0
+        middle = np.median(unit[:, i])
+        evenly_linear = abs(middle - 0.5) < abs(middle - 1 / (1 + np.exp(log / 2)))
+        centre[i] = 0.0 if abs(log) > 2 and evenly_linear else log
+        width[i] = np.hypot(0.3, log / 2) if limits.excludes_zero else 1.0
+    return default.Bends(centre, width)
+
+
+def _assemble(
+    space: Space,
+    full: Basis,
+    weights: np.ndarray,
+    weight_noise: np.ndarray,
+    unit: np.ndarray,
+    estimate: Estimate,
+    recipe: Recipe,
+) -> tuple[Layer, Runs, dict[str, Any]]:
+    count = sum(estimate.sizes)
+    weights = weights[:, :count]
+    noise = np.array([weight_noise[:, span.start] for span in spans(estimate.sizes)])
+    x = estimate.inputs.of_runs(unit)
+    process = GaussianProcess.of(estimate.kernel, estimate.hyper, estimate.sizes, x, weights, noise)
+    draws = []
+    if (posterior := estimate.draws) is not None:
+        picks = np.linspace(0, len(posterior.nugget) - 1, SPREAD_DRAWS).astype(int)
+        draws = [posterior[i] for i in picks]
+
+    if recipe.preset == "paper":
+        optimism, tail = None, full.vectors[:0]
+        rest = np.broadcast_to(full.scale, full.mean.shape) * estimate.record["lambda_P"] ** -0.5
+    else:
+        optimism = _optimism(len(x), x.shape[1], sampled=bool(draws))
+        signal = np.sqrt(np.clip(1 - weight_noise[:, count:].mean(0), 0.05, 1))
+        left_out = full.vectors[count:] * signal[:, None]
+        tail, rest = left_out[:TAIL_MODES], np.hypot.reduce(left_out[TAIL_MODES:], initial=0.0)
+    layer = Layer(
+        space,
+        Basis(full.mean, full.scale, full.vectors[:count]),
+        tail,
+        rest,
+        Float64((estimate.inputs, process)),
+        Float64(Uncertainty.of(process, weights, noise, draws, optimism)),
+    )
+    record = estimate.record | {
+        "chosen": {"components": count, "groups": estimate.sizes, "kernel": estimate.kernel},
+        "jitter": (estimate.hyper.white(len(x)) - estimate.hyper.nugget).max(),
+    }
+    return layer, Runs(np.empty(0), None, weights, noise, posterior), record
+
+
+def _optimism(runs: int, features: int, sampled: bool) -> float:
+    """How far leave-one-out understates the variance, having helped to choose the kernel."""
+    return 1.0
