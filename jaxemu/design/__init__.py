@@ -1,5 +1,6 @@
 """Where to run the simulator: space-filling designs, and the next runs for a fitted emulator."""
 
+from jaxemu.design.augmentation import augment
 from jaxemu.design.criteria import (
     AverageDistance,
     Criterion,
@@ -18,6 +19,7 @@ __all__ = [
     "IntegratedError",
     "Maximin",
     "Projection",
+    "augment",
     "generate",
     "is_latin_hypercube",
     "is_orthogonal_array",

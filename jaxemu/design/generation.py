@@ -125,6 +125,6 @@ def _random_start(
 
 
 def _trials(criterion: Criterion, n: int, d: int) -> float:
-    """About a second's worth; small designs settle sooner, and large ones get up to 15 times it."""
-    affordable = 1.2e9 / criterion.work(n, d)
-    return float(np.clip(affordable, min(20 * n * d, 15 * affordable), 3000 * n * d))
+    """A fixed amount of work; small designs settle sooner, and large ones get up to 30 times it."""
+    affordable = 6e8 / criterion.work(n, d)
+    return float(np.clip(affordable, min(20 * n * d, 30 * affordable), 3000 * n * d))

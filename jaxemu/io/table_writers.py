@@ -46,8 +46,10 @@ def writer_for(path: str | os.PathLike[str]) -> _Writer:
     return _WRITERS[suffix]
 
 
-def csv_lines(first: Block, blocks: Iterable[Block], axes: Block) -> Iterator[str]:
-    return chain(_comments(axes), [_header(first, ",")], _rows(blocks, ","))
+def csv_lines(blocks: Iterable[Block], axes: Block) -> Iterator[str]:
+    rest = iter(blocks)
+    first = next(rest)
+    return chain(_comments(axes), [_header(first, ",")], _rows(chain([first], rest), ","))
 
 
 def _flat_names(block: Block) -> list[str]:
@@ -83,7 +85,7 @@ def _rows(blocks: Iterable[Block], delimiter: str) -> Iterator[str]:
 
 
 def _csv(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
-    file.writelines(map(str.encode, csv_lines(first, blocks, axes)))
+    file.writelines(map(str.encode, csv_lines(blocks, axes)))
 
 
 def _whitespace(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:

@@ -17,6 +17,7 @@ _DELIMITERS = ";\t|,"
 _PREVIEW_LINES = 1000
 _RESPELLED = str.maketrans({"D": "e", "d": "e", "\N{MINUS SIGN}": "-"})
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_SPREADSHEET_ERROR = re.compile(r"\s*#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+[,;\t] *[-.\d])")
 _QUOTED = re.compile(r'"[^"]*"')
 
 Line = tuple[int, str]
@@ -162,7 +163,7 @@ def _without_empty_tail(cells: list[str]) -> list[str]:
 
 
 def _is_comment(text: str) -> bool:
-    return text.lstrip().startswith("#")
+    return text.lstrip().startswith("#") and not _SPREADSHEET_ERROR.match(text)
 
 
 def _number(cell: str) -> float:

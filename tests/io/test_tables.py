@@ -65,6 +65,7 @@ def test_a_design_as_people_save_it(saved, text):
         (PLAIN.replace("omega", "Omega"), "If 'Omega_m' is the same quantity"),
         (PLAIN.replace("0.12", "O.12"), "line 2, column omega_m: 'O.12' is not a number"),
         (PLAIN.replace("0.12,-1.25", "n/a,n/a"), "line 2"),
+        (PLAIN.replace("0.135", "#DIV/0!"), "line 3, column omega_m: '#DIV/0!'"),
         (PLAIN.replace("-1.0", ""), "line 3, column w_0: an empty cell"),
         (PLAIN.replace("0.135,", ""), "line 3: expected 2 cells and found 1"),
         (PLAIN + "Made by a script\n", "line 5"),

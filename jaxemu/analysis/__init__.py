@@ -1,0 +1,17 @@
+"""Check an emulator against held-out runs, and see which parameters matter to which outputs."""
+
+from jaxemu.analysis.sensitivity import SobolIndices, Sweeps, derivatives, sobol_indices, sweeps
+from jaxemu.analysis.validation import Validation, k_fold, leave_one_out, on_test_set, suspect_runs
+
+__all__ = [
+    "SobolIndices",
+    "Sweeps",
+    "Validation",
+    "derivatives",
+    "k_fold",
+    "leave_one_out",
+    "on_test_set",
+    "sobol_indices",
+    "suspect_runs",
+    "sweeps",
+]

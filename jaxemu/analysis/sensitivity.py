@@ -1,0 +1,116 @@
+"""How each output depends on each parameter (Heitmann et al. 2009, Sec. 2.3).
+
+`model` is any function from parameters of shape (n, d) to outputs of shape (n, *shape), such as
+an emulator or `pk.at(k, z)`. If it has no `.space`, pass one.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxemu.design.generation import require_integer, sobol
+from jaxemu.space import Parameters, Space
+
+Model = Callable[[Any], Any]
+
+_BLOCK = 256
+
+
+class Sweeps(NamedTuple):
+    """Each parameter taken across its range while the others stay at `centre`."""
+
+    centre: Float[np.ndarray, " d"]
+    at_centre: Float[np.ndarray, "*shape"]
+    values: Float[np.ndarray, "d points"]
+    outputs: Float[np.ndarray, "d points *shape"]
+
+
+class SobolIndices(NamedTuple):
+    """Each parameter's share of each output's variance: alone, and with all its interactions."""
+
+    first: Float[np.ndarray, "d *shape"]
+    total: Float[np.ndarray, "d *shape"]
+
+
+def sweeps(
+    model: Model, space: Space | None = None, *, at: Parameters | None = None, points: int = 7
+) -> Sweeps:
+    """One-at-a-time sweeps about `at`, by default the middle of the domain (Figure 10)."""
+    space = _space_of(model, space)
+    require_integer("points", points, 2, 10_000)
+    centre, d = _point(space, at), len(space.names)
+    swept = np.eye(d, dtype=bool)[:, None]
+    theta = space.from_unit(
+        np.where(swept, np.linspace(0, 1, points)[:, None], space.to_unit(centre))
+    )
+    outputs = np.asarray(model(np.vstack([centre, *theta])), dtype=float)
+    values = np.einsum("ipi->ip", theta)
+    return Sweeps(centre, outputs[0], values, outputs[1:].reshape(d, points, *outputs.shape[1:]))
+
+
+def derivatives(
+    model: Model, space: Space | None = None, *, at: Parameters | None = None, log: bool = False
+) -> Float[np.ndarray, "d *shape"]:
+    """The exact derivative of each output, or with `log` of its logarithm, by each parameter."""
+
+    def output(theta: jax.Array) -> jax.Array:
+        y = model(theta[None])[0]
+        return jnp.log(y) if log else y
+
+    centre = jnp.asarray(_point(_space_of(model, space), at))
+    return np.moveaxis(np.asarray(jax.jit(jax.jacfwd(output))(centre), dtype=float), -1, 0)
+
+
+def sobol_indices(
+    model: Model, space: Space | None = None, *, n: int = 4096, log: bool = False, seed: int = 0
+) -> SobolIndices:
+    """First-order and total indices of each output, or with `log` of its logarithm.
+
+    The estimators are Saltelli et al.'s (2010) and Jansen's (1999), on n (d + 2) evaluations.
+    Parameters are uniform on the scale of their transforms, and for a range with `plus` the
+    index is that of the limited sum. An output that does not vary has indices of zero.
+    """
+    space = _space_of(model, space)
+    require_integer("n", n, 16, 2**22)
+    d = len(space.names)
+
+    def evaluate(unit: np.ndarray) -> np.ndarray:
+        y = np.asarray(model(space.from_unit(unit)), dtype=float)
+        if not np.isfinite(y).all() or (log and not (y > 0).all()):
+            raise ValueError(f"The model's outputs must be {'positive' if log else 'finite'}.")
+        return np.log(y) if log else y
+
+    points = sobol(n, 2 * d, np.random.default_rng(seed))
+    origin, sums = None, [0.0] * 4
+    for block in np.split(points, range(_BLOCK, n, _BLOCK)):
+        a, b = block[:, :d], block[:, d:]
+        at_a, at_b = evaluate(a), evaluate(b)
+        # Measured from near the mean, neither the sums nor the estimator's noise grow with it.
+        origin = at_a.mean(0) if origin is None else origin
+        steps = np.stack([evaluate(np.where(taken, b, a)) - at_a for taken in np.eye(d)], axis=1)
+        both = np.concatenate([at_a, at_b]) - origin
+        terms = both / 2, both**2 / 2, (at_b - origin)[:, None] * steps, steps**2 / 2
+        sums = [total + term.sum(0) / n for total, term in zip(sums, terms, strict=True)]
+    mean, square, first, total = sums
+    variance = np.where(square > mean**2, square - mean**2, np.inf)
+    return SobolIndices(first / variance, total / variance)
+
+
+def _space_of(model: Model, space: Space | None) -> Space:
+    found = space or getattr(model, "space", None)
+    if not isinstance(found, Space):
+        raise ValueError("The model has no .space: pass a jaxemu.Space beside it.")
+    return found
+
+
+def _point(space: Space, at: Parameters | None) -> Float[np.ndarray, " d"]:
+    if at is None:
+        return space.from_unit(np.full(len(space.names), 0.5))
+    theta = np.asarray(space.stack(at), dtype=float)
+    if theta.ndim != 1:
+        raise ValueError(f"`at` must be one point; got shape {theta.shape}.")
+    return theta

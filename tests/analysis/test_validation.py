@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+import jaxemu
+from jaxemu import analysis, design
+
+SPACE = jaxemu.Space({"a": (1, 2), "b": (0, 1)})
+THETA = design.generate(SPACE, 24, kind="sobol")
+TEST = SPACE.sample(24, seed=1)
+
+
+def simulate(theta):
+    a, b = theta.T[..., None]
+    x = np.linspace(0, 1, 12)
+    return a * np.exp(np.sin(3 * a * x + 2 * b))
+
+
+def fit(y, transform="log", **options):
+    return jaxemu.fit(SPACE, THETA, y, transform, method="map", **options)
+
+
+@pytest.fixture(scope="module")
+def emulator():
+    return fit(simulate(THETA))
+
+
+def test_a_test_set_is_scored_by_its_relative_errors(emulator):
+    found = analysis.on_test_set(emulator, TEST, simulate(TEST))
+    errors = np.asarray(emulator(TEST)) / simulate(TEST) - 1
+    assert found.relative
+    np.testing.assert_allclose(found.error, errors, atol=1e-6)
+    assert found.rms == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-3)
+    assert found.quantiles([1.0]) == found.worst
+
+
+def test_coverage_of_errors_drawn_from_the_error_bars(emulator):
+    points = SPACE.sample(24, seed=2)
+    prediction = emulator.predict(points)
+    mean, std = np.asarray(prediction.mean, float), np.asarray(prediction.std, float)
+    draws = norm.ppf((np.arange(mean.size) + 0.5) / mean.size).reshape(mean.shape)
+    honest, wide = (
+        analysis.on_test_set(emulator, points, mean * np.exp(factor * draws * std / mean))
+        for factor in (1, 3)
+    )
+    assert honest.coverage(1) == pytest.approx(0.683, abs=0.01)
+    assert honest.coverage(2) == pytest.approx(0.954, abs=0.01)
+    assert wide.bar_factor == pytest.approx(3, rel=0.03)
+
+
+def test_folds_never_see_the_runs_that_they_predict(emulator):
+    folded, left_out = analysis.k_fold(emulator, 4), analysis.leave_one_out(emulator)
+    fresh = analysis.on_test_set(emulator, TEST, simulate(TEST))
+    seen = analysis.on_test_set(emulator, THETA, simulate(THETA))
+    assert seen.rms < fresh.rms < folded.rms < 0.1
+    assert fresh.rms / 4 < left_out.rms < folded.rms
+
+
+def test_clean_runs_raise_no_suspicion(emulator):
+    assert not len(analysis.suspect_runs(emulator))
+
+
+@pytest.mark.parametrize("fault", ["scaled", "spike", "swapped"])
+def test_a_wrong_run_is_the_only_suspect(fault):
+    y = simulate(THETA)
+    if fault == "swapped":
+        y[7] = simulate(THETA[[12]])[0]
+    else:
+        y[7, slice(None) if fault == "scaled" else 5] *= 1.2
+    assert analysis.suspect_runs(fit(y)).tolist() == [7]
+
+
+def test_outputs_that_cross_zero_or_never_vary():
+    def signed(theta):
+        return np.log(simulate(theta)) * (np.arange(12) > 0)
+
+    emulator = fit(signed(THETA), None)
+    found = analysis.on_test_set(emulator, TEST, signed(TEST))
+    assert not found.relative
+    expected = (emulator(TEST) - signed(TEST))[:, 1:] / signed(THETA).std(0)[1:]
+    np.testing.assert_allclose(found.error[:, 1:], expected, atol=1e-5)
+    assert np.isfinite(list(found.summary().values())).all()
+
+
+def test_bad_input_is_named(emulator):
+    with pytest.raises(ValueError, match=r"shape \(24, 12\)"):
+        analysis.on_test_set(emulator, TEST, simulate(TEST)[:, 1:])
+    with pytest.raises(ValueError, match="folds"):
+        analysis.k_fold(emulator, 25)
+    with pytest.raises(ValueError, match="training outputs"):
+        analysis.leave_one_out(emulator.without_runs())
