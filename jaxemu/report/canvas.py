@@ -1,0 +1,73 @@
+"""What the figures share: how outputs lie along an axis, panels, colours and plain labels."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREY = "#2b6cb0", "#dd6b20", "#718096"
+_PANELS = 3
+
+
+class Layout(NamedTuple):
+    """Outputs as curves: their last axis runs along `x`, and the others number the `slices`."""
+
+    x: Float[np.ndarray, " m"]
+    x_label: str = "output index"
+    slices: tuple[str, ...] = ("",)
+    y_label: str = "output"
+    log_x: bool = False
+    y_factor: Any = 1.0  # multiplies outputs where they are drawn as they are
+
+    @classmethod
+    def by_index(cls, shape: tuple[int, ...]) -> "Layout":
+        places = np.ndindex(shape[:-1])
+        slices = tuple(f"output[{', '.join(map(str, p))}, :]" if p else "" for p in places)
+        return cls(np.arange(math.prod(shape[-1:])), slices=slices)
+
+    @property
+    def shown(self) -> list[int]:
+        """The slices that get a panel: the first, the middle and the last."""
+        return sorted({round(i) for i in np.linspace(0, len(self.slices) - 1, _PANELS)})
+
+    @property
+    def style(self) -> dict[str, Any]:
+        """Keywords for `plot`: a few outputs need markers, and one cannot be a line."""
+        return {"marker": "o", "markersize": 3} if len(self.x) < 12 else {}
+
+    def curves(self, values: Any) -> Float[np.ndarray, "rows slices m"]:
+        return np.asarray(values).reshape(-1, len(self.slices), len(self.x))
+
+    def label_x(self, axes: Any) -> None:
+        for panel in axes[-1]:
+            panel.set_xlabel(plain(self.x_label))
+        for panel in axes.flat:
+            if self.log_x:
+                panel.set_xscale("log")
+                if self.x.max() > 100 * self.x.min():
+                    panel.minorticks_off()  # they would take most of the time to draw
+            elif self.x.dtype.kind == "i":
+                panel.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+
+
+def grid(rows: int, columns: int, width: float = 3.4, height: float = 2.8, **share: Any) -> Any:
+    """A figure, made without pyplot's global state, and its panels as a 2-D array."""
+    figure = Figure((max(6.0, width * columns), height * rows + 0.3), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, **share)
+    for panel in axes.flat:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(labelsize=8)
+    return figure, axes
+
+
+def shades(count: int) -> np.ndarray:
+    """From light to dark."""
+    return colormaps["Blues"](np.linspace(0.3, 1, count) if count > 1 else [0.8])
+
+
+def plain(text: str) -> str:
+    """A label that Matplotlib shows as it is written, and never as mathematics."""
+    return text.replace("$", r"\$")

@@ -1,0 +1,167 @@
+"""What the report of an emulator, or of a power spectrum's, says."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxemu import analysis
+from jaxemu.analysis import Validation
+from jaxemu.emulator import Emulator
+from jaxemu.report import checks, figures, verdict
+from jaxemu.report.canvas import Layout
+from jaxemu.report.page import Content, Grid, Picture, Section, ranges_table, runs_table
+from jaxemu.report.verdict import Finding
+from jaxemu.space import Space
+
+_SOBOL_SAMPLES = 1024
+_SOBOL_OUTPUTS = 20_000
+_NO_RUNS = "The model does not keep its training runs."
+
+
+class Numbering(NamedTuple):
+    """The campaign's number for each training run, and the runs that it could not supply."""
+
+    fitted: np.ndarray
+    left_out: Sequence[int]
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any], count: int) -> "Numbering":
+        record = info.get("data") or {}
+        numbers = record.get("runs", ())
+        fitted = numbers if len(numbers) == count else range(count)
+        return cls(np.array(fitted), record.get("left_out", ()))
+
+
+class Tested(NamedTuple):
+    validation: Validation
+    layout: Layout
+
+
+def describe(
+    emulator: Emulator,
+    layout: Layout,
+    derived: Mapping[str, Any],
+    numbering: Numbering,
+    checked: list[Tested],
+) -> Content:
+    """`checked` holds the test set and the folds, if there are any."""
+    space, theta = emulator.space, emulator.theta
+    wrong, errors = verdict.unknown(verdict.RUNS, _NO_RUNS), Section("Errors")
+    if emulator.runs is not None:
+        left_out, suspects = analysis.leave_one_out(emulator), analysis.suspect_runs(emulator)
+        checked = [*checked, Tested(left_out, layout)]
+        numbers = numbering.fitted[suspects].tolist()
+        wrong = verdict.wrong_runs(numbers, numbering.left_out, len(theta))
+        worst = 100 * abs(left_out.error).reshape(len(theta), -1).max(axis=1)
+        each = checks.plot_each_run(worst, "worst error [%]", suspects, numbering.fitted)
+        caption = "Each run as the others predict it. One that looks wrong is orange."
+        errors = Section(
+            "Errors", [runs_table(space, numbers, theta[suspects])], [Picture(each, caption)]
+        )
+    findings, sections = _errors(checked, errors)
+    runs = Picture(figures.plot_runs(emulator, layout), "The outputs of the training runs.")
+    sections += [
+        sensitivity(emulator, space, layout, emulator.transform == "log"),
+        Section(
+            "Training runs", [ranges_table(space)], [design_picture(space, theta, derived), runs]
+        ),
+        _inside(emulator, layout),
+    ]
+    outputs = len(layout.x) * len(layout.slices)
+    summary = f"Parameters: {len(space.names)}. Outputs: {outputs:,}. Runs: {len(theta):,}."
+    chains = verdict.chains(emulator.info.get("diagnostics"))
+    return Content(summary, [*findings, chains, wrong], sections)
+
+
+def describe_parts(function: Any, layout: Layout, checked: list[Tested]) -> Content:
+    """A spectrum that is a sum of several emulators, and so has no one set of training runs."""
+    findings, sections = _errors(checked, Section("Errors"))
+    findings += [verdict.unknown(question, _NO_RUNS) for question in (verdict.CHAINS, verdict.RUNS)]
+    sections += [
+        sensitivity(function, function.space, layout, log=True),
+        Section("Domain", [ranges_table(function.space)]),
+    ]
+    return Content(f"Parameters: {len(function.space.names)}.", findings, sections)
+
+
+def design_picture(space: Space, theta: np.ndarray, derived: Mapping[str, Any]) -> Picture:
+    caption = "The design, in each pair of parameters." + " Derived ones are orange." * bool(
+        derived
+    )
+    if len(space.names) > figures.MOST_PARAMETERS:
+        caption += f" Only the first {figures.MOST_PARAMETERS} are drawn."
+    return Picture(figures.plot_design(space, theta, derived), caption)
+
+
+def sensitivity(model: Any, space: Space, layout: Layout, log: bool) -> Section:
+    """Sweeps and Sobol indices of the slices that the figures show."""
+    stride = 1 + len(layout.shown) * len(layout.x) // _SOBOL_OUTPUTS
+    shown = layout._replace(
+        x=layout.x[::stride], slices=tuple(layout.slices[i] for i in layout.shown)
+    )
+
+    def part(theta: np.ndarray) -> np.ndarray:
+        return layout.curves(model(theta))[:, layout.shown, ::stride]
+
+    indices = analysis.sobol_indices(part, space, n=_SOBOL_SAMPLES, log=log)
+    first, total = (index.mean(axis=(1, 2)).clip(0, 1) for index in indices)
+    shares = [[space.names[i], f"{first[i]:.1%}", f"{total[i]:.1%}"] for i in np.argsort(-total)]
+    return Section(
+        "What each parameter does",
+        [Grid(["Share of the variance, on average", "Alone", "With interactions"], shares)],
+        [
+            Picture(
+                figures.plot_sweeps(part, shown, space, log),
+                "Each parameter from its lower limit (light) to its upper limit (dark), "
+                "with the others in mid-range.",
+            ),
+            Picture(
+                checks.plot_sobol(indices, space.names, shown),
+                "Sobol indices: each parameter alone (dotted) and with its interactions (solid).",
+            ),
+        ],
+    )
+
+
+def _errors(checked: list[Tested], more: Section) -> tuple[list[Finding], list[Section]]:
+    if not checked:
+        reason = f"{_NO_RUNS} Give a test set, or see the scores in its record below."
+        return [verdict.unknown(q, reason) for q in (verdict.ACCURACY, verdict.ERROR_BARS)], []
+    # Folds are the sterner test of error bars, but fit fewer runs and so overstate the error.
+    best, layout = min(checked, key=lambda tested: tested.validation.method.endswith("-fold"))
+    validations = [tested.validation for tested in checked]
+    rows = [
+        [v.method, len(v.theta), *map(verdict.percent, v.summary().values())] for v in validations
+    ]
+    bands = Picture(figures.plot_errors(best, layout), f"Errors on held-out runs ({best.method}).")
+    coverage = Picture(
+        checks.plot_coverage(validations),
+        "Coverage. A curve below the ideal one means that the error bars are too small.",
+    )
+    table = Grid(["Held out", "Runs", *best.summary()], rows)
+    section = Section(more.title, [table, *more.tables], [bands, coverage, *more.pictures])
+    return [verdict.accuracy(best), verdict.error_bars(validations[0])], [section]
+
+
+def _inside(emulator: Emulator, layout: Layout) -> Section:
+    what = "logarithm" if emulator.transform == "log" else "output"
+    what += ", less its baseline" * (len(emulator.layers) > 1)
+    return Section(
+        "Inside the model",
+        pictures=[
+            Picture(
+                figures.plot_basis(emulator, layout),
+                f"The mean and the leading principal components of the {what}.",
+            ),
+            Picture(
+                figures.plot_weights(emulator),
+                "The components' weights over the most active parameters. Smooth is easy to learn.",
+            ),
+            Picture(
+                figures.plot_correlations(emulator),
+                "Each kernel's correlation across half a range. Near 1, the weights are nearly "
+                "linear or flat that way; near 0, they are hard to predict.",
+            ),
+        ],
+    )
