@@ -1,0 +1,80 @@
+"""What the commands share: options, messages, and the rule against overwriting."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
+RangesFile = Annotated[
+    Path, typer.Argument(metavar="RANGES", help="TOML file with lines such as x = [0, 1].")
+]
+ModelName = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A model file, or mira-titan, mira-titan-cb, coyote, camb."
+    ),
+]
+DesignFile = Annotated[
+    Path | None, typer.Option(help="The runs' parameters, if they are not with their outputs.")
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="The array or columns to use. Repeatable; * matches any."),
+]
+Units = Annotated[
+    Literal["1/Mpc", "h/Mpc"] | None,
+    typer.Option(help="Power: the units of k, and likewise of P.  [default: 1/Mpc]"),
+]
+
+_MOST_POINTS = 10**6
+
+
+def say(message: str) -> None:
+    """Messages go to standard error, which leaves standard output for tables."""
+    print(message, file=sys.stderr)
+
+
+def refuse_overwrite(path: Path, overwrite: bool) -> None:
+    """Call this before any slow work."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; name a file to write.")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} exists. Choose another name, or pass --overwrite.")
+
+
+def parse_axis(text: str, option: str, logarithmic: bool = False) -> "np.ndarray":
+    """Numbers written as "0.5", as "0,0.5,1", or as "FIRST:LAST:COUNT"."""
+    import numpy as np
+
+    try:
+        if ":" not in text:
+            values = np.array(text.split(","), dtype=float)
+            return values if "," in text else values[0]
+        first, last, count = text.split(":")
+        if not 1 <= int(count) <= _MOST_POINTS or (logarithmic and float(first) <= 0):
+            raise ValueError
+        return (np.geomspace if logarithmic else np.linspace)(float(first), float(last), int(count))
+    except ValueError:
+        raise ValueError(
+            f"{option} takes numbers as 0.1,0.5,1 or as FIRST:LAST:COUNT, not {text!r}."
+        ) from None
+
+
+def parse_pairs(pairs: Sequence[str], form: str) -> dict[str, str]:
+    """Arguments written as "left=right"."""
+    parsed: dict[str, str] = {}
+    for pair in pairs:
+        left, _, right = pair.rpartition("=")
+        if not (left and right):
+            raise ValueError(f"Expected {form}, not {pair!r}.")
+        if left in parsed:
+            raise ValueError(f"{left} is given twice.")
+        parsed[left] = right
+    return parsed

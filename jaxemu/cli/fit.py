@@ -1,0 +1,147 @@
+"""`jaxemu fit`"""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from jaxemu.cli.common import (
+    DesignFile,
+    Outputs,
+    Overwrite,
+    Seed,
+    Units,
+    parse_pairs,
+    refuse_overwrite,
+    say,
+)
+
+if TYPE_CHECKING:
+    from jaxemu.cli.data import Data
+
+Kind = Literal["plain", "power", "covariance", "realizations"]
+
+
+def fit(
+    data: Annotated[
+        str,
+        typer.Argument(
+            metavar="DATA", help="A campaign's folder, a table, or files such as 'pk_{run}.txt'."
+        ),
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The model file.")] = Path("model.npz"),
+    ranges: Annotated[
+        Path | None, typer.Option(help="The TOML ranges, unless they came with DATA.")
+    ] = None,
+    design: DesignFile = None,
+    output: Outputs = None,
+    kind: Annotated[
+        Kind | None,
+        typer.Option(help="The last two make a covariance.  [default: by the output's name]"),
+    ] = None,
+    log: Annotated[bool, typer.Option("--log", help="Emulate the logarithm.")] = False,
+    noise: Annotated[
+        str | None,
+        typer.Option(help="The outputs' standard deviation: a number or an array's name."),
+    ] = None,
+    k: Annotated[
+        str | None, typer.Option("--k", help="Power: the wavenumbers, or their array's name.")
+    ] = None,
+    z: Annotated[
+        str | None, typer.Option("--z", help="Power: the redshifts, or their array's name.")
+    ] = None,
+    k_max: Annotated[float | None, typer.Option(help="Power: leave out higher k.")] = None,
+    units: Units = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="YOURS=STANDARD", help="Power: what a parameter is. Repeatable."),
+    ] = None,
+    mean: Annotated[
+        str | None, typer.Option(help="Realizations: the name of their true mean's array.")
+    ] = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Covariance: raise tiny negative eigenvalues.")
+    ] = False,
+    method: Annotated[str, typer.Option(help="auto, hmc, or map, which is quicker.")] = "auto",
+    preset: Annotated[str | None, typer.Option(help="paper: the published method.")] = None,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fit an emulator to finished runs.
+
+    \b
+    jaxemu fit runs
+    jaxemu fit outputs.csv --design design.csv --ranges ranges.toml --log
+    jaxemu fit 'pk_{run}.txt' --design design.csv --ranges ranges.toml --output P --k k --z 0
+    """
+    refuse_overwrite(out, overwrite)
+
+    from jaxemu.cli.data import find_ranges, read_data
+    from jaxemu.cli.selection import Selection
+    from jaxemu.io.stored import Info
+    from jaxemu.io.tables import listing
+
+    space, fixed = given = find_ranges(data, ranges)
+    runs = read_data(data, design, given)
+    names = runs.choose(output or [], spare=[name for name in (noise, mean, k, z) if name])
+    kind = kind or ("power" if k else _kind_by_name(names, runs))
+    for_power = {"k": k, "z": z, "k-max": k_max, "units": units, "rename": rename}
+    _refuse_unused(kind, ("power",), for_power)
+    _refuse_unused(kind, ("plain", "power"), {"log": log, "noise": noise})
+    _refuse_unused(kind, ("covariance",), {"repair": repair})
+    _refuse_unused(kind, ("realizations",), {"mean": mean})
+    selection = Selection(names, k or "k", z or "z", k_max) if kind == "power" else Selection(names)
+
+    say(f"Fitting {listing(names, 5) or 'the outputs'} of {len(runs.theta)} runs ({kind}).")
+    options: dict[str, Any] = {"method": method, "preset": preset, "seed": seed}
+    if kind in ("plain", "power"):
+        options["noise"] = None if noise is None else selection.noise(runs, noise)
+    model: Any
+    if kind == "plain":
+        from jaxemu import fitting
+
+        model = fitting.fit(
+            space, runs.theta, selection.of(runs), "log" if log else None, **options
+        )
+    elif kind == "power":
+        from jaxemu.cosmo.power_fit import fit_power
+
+        options |= {"units": units or "1/Mpc", "fixed": _held(space.names, fixed, runs)}
+        options["names"] = parse_pairs(rename or [], "--rename YOURS=STANDARD")
+        model = fit_power(space, runs.theta, *selection.axes(runs), selection.of(runs), **options)
+    else:
+        from jaxemu.covariance import fit_covariance
+
+        if kind == "covariance":
+            options |= {"matrices": selection.of(runs), "repair": repair}
+        else:
+            options["realizations"] = runs.each_run(names, ragged=True)
+            options["mean"] = runs.each_run(runs.choose([mean])) if mean else None
+        model = fit_covariance(space, runs.theta, **options)
+
+    record = {"runs": runs.runs, "left_out": runs.left_out, "selection": selection._asdict()}
+    dataclasses.replace(model, info=Info(model.info, data=record)).save(out)
+    say(f"Wrote {out}. Check it with: jaxemu validate {out}")
+
+
+def _kind_by_name(names: list[str], runs: "Data") -> Kind:
+    if names == ["power"] and {"k", "z"} <= set(runs.names):
+        return "power"
+    kinds: dict[tuple[str, ...], Kind] = {
+        ("covariance",): "covariance",
+        ("realizations",): "realizations",
+    }
+    return kinds.get(tuple(names), "plain")
+
+
+def _refuse_unused(kind: Kind, kinds: tuple[Kind, ...], options: dict[str, Any]) -> None:
+    for option, value in options.items():
+        if kind not in kinds and value is not None and value is not False:
+            raise ValueError(f"--{option} goes with --kind {' or '.join(kinds)}, not {kind}.")
+
+
+def _held(varied: tuple[str, ...], fixed: dict[str, Any], runs: "Data") -> dict[str, Any]:
+    """Unless h is varied or fixed, the built-in simulator takes it from the acoustic scale."""
+    from_camb = {"power", "linear", "h", "A_s"} <= set(runs.names)
+    return {"h": "cmb", **fixed} if from_camb and "h" not in varied else fixed

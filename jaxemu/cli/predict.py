@@ -1,0 +1,69 @@
+"""`jaxemu predict`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxemu.cli.common import ModelName, Overwrite, Units, refuse_overwrite, say
+
+
+def predict(
+    model: ModelName,
+    values: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=VALUE]...", help="One point, or values for every row."),
+    ] = None,
+    table: Annotated[Path | None, typer.Option(help="Many points, one in each row.")] = None,
+    k: Annotated[
+        str | None, typer.Option("--k", help="Power: a list, or FIRST:LAST:COUNT in ln k.")
+    ] = None,
+    z: Annotated[
+        str | None, typer.Option("--z", help="Power: a list, or FIRST:LAST:COUNT.")
+    ] = None,
+    units: Units = None,
+    linear: Annotated[bool, typer.Option("--linear", help="Power: the linear spectrum.")] = False,
+    errors: Annotated[bool, typer.Option("--errors", help="Add the error bars, as std.")] = False,
+    float64: Annotated[bool, typer.Option("--float64", help="Use double precision.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "-o", help="A .csv, .txt, .ecsv, .fits, .h5 or .npz.  [default: print CSV]"
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Evaluate a model at one point, or at each row of a table.
+
+    One point gives a row for each output; a table gives a row for each point. Without --k and
+    --z, a power spectrum is given at its own wavenumbers and its lowest redshift.
+
+    \b
+    jaxemu predict coyote omega_m=0.14 omega_b=0.022 n_s=0.96 sigma_8=0.8 --k 0.1,1 --z 0
+    jaxemu predict model.npz --table points.csv --errors --out predictions.h5
+    """
+    if out is not None:
+        refuse_overwrite(out, overwrite)
+
+    import jax
+
+    from jaxemu.cli.evaluation import Points, at_each_row, at_one_point, target_of
+    from jaxemu.io.table_writers import csv_lines, write_blocks, writer_for
+    from jaxemu.loading import load
+
+    if out is not None:
+        writer_for(out)
+    fitted = load(model)
+    with jax.enable_x64(float64 or not getattr(fitted, "fits_float32", True)):
+        target = target_of(fitted, k, z, units, linear, errors)
+        points = Points(fitted, values or [], table)
+        if table is None:
+            blocks, axes = iter([at_one_point(target, points)]), {}
+        else:
+            blocks, axes = at_each_row(target, points, progress=out is not None), target.axes
+        if out is None:
+            sys.stdout.writelines(csv_lines(blocks, axes))
+        else:
+            write_blocks(out, blocks, axes)
+            say(f"Wrote {out}.")
