@@ -122,5 +122,9 @@ def _assemble(
 
 
 def _optimism(runs: int, features: int, sampled: bool) -> float:
-    """How far leave-one-out understates the variance, having helped to choose the kernel."""
-    return 1.0
+    """How far leave-one-out understates the variance, since its runs also chose the kernel.
+
+    The factor was set on held-out runs of eight problems (docs/method.md). The spread of sampled
+    hyperparameters makes up for a part of it.
+    """
+    return 1.2 + (1.2 if sampled else 2.2) * (features + 4) / runs

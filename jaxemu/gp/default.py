@@ -171,7 +171,8 @@ def _explore(
         hmc.Target(group, mode, laplace_factor(objective, mode))
         for group, mode, objective in zip(groups, modes, objectives, strict=True)
     ]
-    results = hmc.sample(_potential, targets, seed, show=show)
+    rounds = int(np.clip(300 / len(groups[0].unit), 1, 6))  # more patience where draws are cheap
+    results = hmc.sample(_potential, targets, seed, rounds=rounds, show=show)
     best = []
     for objective, mode, chains in zip(objectives, modes, results, strict=True):
         draw = chains.draws.reshape(-1, len(mode))[chains.potential.argmin()]

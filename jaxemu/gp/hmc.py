@@ -13,6 +13,9 @@ from jaxemu.progress import progress
 
 Potential = Callable[[Array, Any], Array]
 
+GOOD_R_HAT = 1.02
+GOOD_ESS = 100
+
 
 class Target(NamedTuple):
     """One posterior: the potential's data, its mode, and a square root of its covariance."""
@@ -38,38 +41,72 @@ def sample(
     chains: int = 2,
     warmup: int = 150,
     draws: int = 250,
+    rounds: int = 1,
     show: bool = True,
 ) -> list[Chains]:
     """Sample exp(-potential(parameters, data)) for each target, in float64.
 
-    Targets of one shape share a compiled chain, also between calls. Each device runs one chain at
-    a time. The potential must not `vmap` a factorisation: on CPU, batched LAPACK calls in
-    concurrent programs can exhaust XLA's threads and wait on each other for ever.
+    Chains that have not converged go on, for up to `rounds` times `draws`. Targets of one shape
+    share a compiled chain, also between calls.
+
+    Each device runs one chain at a time. The potential must not `vmap` a factorisation: on CPU,
+    batched LAPACK calls in concurrent programs can exhaust XLA's threads and wait for ever.
     """
-    devices = jax.local_devices()
+    devices, results = jax.local_devices(), dict[int, Chains]()
 
-    def run(job: int) -> tuple[np.ndarray, ...]:
+    def run(job: tuple[int, int, int]) -> tuple[np.ndarray, ...]:
+        _, index, chain = job
+        target, start, acceptance = targets[index], targets[index].mode, 0.8
+        if (so_far := results.get(index)) is not None:
+            target, start, acceptance = _refined(target, so_far), so_far.draws[chain, -1], 0.9
+        key = np.random.SeedSequence([seed, *job]).generate_state(2)
         with jax.enable_x64():  # the setting is per thread
-            key = np.random.SeedSequence([seed, job]).generate_state(2)
-            target, key = jax.device_put((targets[job // chains], key), devices[job % len(devices)])
-            return jax.device_get(_chain(potential, target, key, warmup, draws))
+            device = devices[(index * chains + chain) % len(devices)]
+            arguments = jax.device_put((target._replace(mode=start), key, acceptance), device)
+            return jax.device_get(_chain(potential, *arguments, warmup, draws))
 
-    jobs, results = range(len(targets) * chains), []
+    pending = list(range(len(targets)))
     pool = ThreadPoolExecutor(len(devices))
     try:
-        with progress("Sampling", len(jobs), show) as advance:
-            for result in pool.map(run, jobs):
-                results.append(result)
-                advance(1)
+        for round_ in range(rounds):
+            jobs, done = [(round_, i, chain) for i in pending for chain in range(chains)], []
+            with progress("Sampling", len(jobs), show) as advance:
+                for result in pool.map(run, jobs):
+                    done.append(result)
+                    advance(1)
+            for place, index in enumerate(pending):
+                new = done[place * chains : (place + 1) * chains]
+                results[index] = _extended(
+                    results.get(index), *map(np.stack, zip(*new, strict=True))
+                )
+            pending = [i for i in pending if not _converged(results[i])]
     finally:
         pool.shutdown(cancel_futures=True)
-    by_target = (zip(*results[i : i + chains], strict=True) for i in jobs[::chains])
-    return [Chains(np.stack(z), np.stack(u), int(np.sum(bad))) for z, u, bad in by_target]
+    return list(results.values())
 
 
-@jax.jit(static_argnums=(0, 3, 4))
+def _extended(old: Chains | None, draws: np.ndarray, energy: np.ndarray, bad: np.ndarray) -> Chains:
+    if old is None:
+        return Chains(draws, energy, int(bad.sum()))
+    joined = np.hstack([old.draws, draws]), np.hstack([old.potential, energy])
+    return Chains(*joined, old.divergences + int(bad.sum()))
+
+
+def _converged(chains: Chains) -> bool:
+    found = diagnostics([chains])
+    return found["r_hat"] < GOOD_R_HAT and found["ess"] > GOOD_ESS
+
+
+def _refined(target: Target, chains: Chains) -> Target:
+    """Precondition by the draws so far, which see more of the posterior than its mode does."""
+    spread = np.cov(chains.draws.reshape(-1, len(target.mode)), rowvar=False)
+    covariance = 0.8 * spread + 0.2 * target.factor @ target.factor.T
+    return target._replace(factor=np.linalg.cholesky(covariance))
+
+
+@jax.jit(static_argnums=(0, 4, 5))
 def _chain(
-    potential: Potential, target: Target, key: Array, warmup: int, draws: int
+    potential: Potential, target: Target, key: Array, acceptance: Array, warmup: int, draws: int
 ) -> tuple[Array, Array, Array]:
     from numpyro.infer.hmc import hmc
 
@@ -81,7 +118,7 @@ def _chain(
         np.zeros(len(target.mode)),
         warmup,
         step_size=0.3,
-        target_accept_prob=0.8,
+        target_accept_prob=acceptance,
         max_tree_depth=7,
         rng_key=key,
     )
@@ -100,13 +137,16 @@ def diagnostics(results: Sequence[Chains]) -> dict[str, float]:
     from scipy.special import ndtri
     from scipy.stats import rankdata
 
-    draws = np.concatenate([result.draws for result in results], axis=-1)
-    ranks = rankdata(draws.reshape(-1, draws.shape[-1]), axis=0)
-    normal = ndtri((ranks - 0.5) / len(ranks)).reshape(draws.shape)  # Vehtari et al. 2021
+    r_hat, ess = [], []
+    for draws, _, _ in results:
+        ranks = rankdata(draws.reshape(-1, draws.shape[-1]), axis=0)
+        normal = ndtri((ranks - 0.5) / len(ranks)).reshape(draws.shape)  # Vehtari et al. 2021
+        r_hat.append(np.nan_to_num(split_gelman_rubin(normal), nan=1e9).max())
+        ess.append(np.nan_to_num(effective_sample_size(normal)).min())
     return {
-        "r_hat": float(np.nan_to_num(split_gelman_rubin(normal), nan=1e9).max()),
-        "ess": float(np.nan_to_num(effective_sample_size(normal)).min()),
+        "r_hat": float(max(r_hat)),
+        "ess": float(min(ess)),
         "divergences": sum(result.divergences for result in results),
-        "chains": draws.shape[0],
-        "draws": draws.shape[1],
+        "chains": len(results[0].draws),
+        "draws": max(result.draws.shape[1] for result in results),
     }

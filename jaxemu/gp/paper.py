@@ -99,7 +99,7 @@ def estimate(data: Data, sample: bool, seed: int, show: bool) -> Estimate:
     found, dimensions = target(data), data.x.shape[1]
     chosen, record = found.mode[None], {}
     if sample:
-        (chains,) = hmc.sample(potential, [found], seed, warmup=200, draws=400, show=show)
+        (chains,) = hmc.sample(potential, [found], seed, warmup=200, draws=400, rounds=3, show=show)
         chosen = np.r_[np.median(chains.draws, axis=(0, 1))[None], thinned(chains.draws)]
         record["diagnostics"] = hmc.diagnostics([chains])
     hyper = jax.device_get(_of_draws(chosen, data))
