@@ -1,49 +1,22 @@
-"""Models made of several parts, each with its own parameters, runs and alignment."""
+"""Fitting models made of several parts, each with its own parameters, runs and alignment."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
 
 from jaxemu.alignment import Alignment, Axis, locate
-from jaxemu.chunks import over_rows
+from jaxemu.composite import Composite
 from jaxemu.emulator import Emulator
 from jaxemu.fitting import checked_design, fit
 from jaxemu.io.stored import Info
-from jaxemu.model import Model, call
-from jaxemu.moving_prediction import predict_rows
-from jaxemu.prediction import Prediction
 from jaxemu.runs import checked_outputs
 from jaxemu.space import Parameters, Space, unknown_name
 from jaxemu.spline import Spline
-from jaxemu.surface import Surface, combined
+from jaxemu.surface import Surface
 
 _COVERAGE_POINTS = 256
-
-
-class Composite(Model, kind="composite"):
-    """The sum of several parts, or their product under a log transform; called as an `Emulator`."""
-
-    surfaces: tuple[Surface, ...]
-    points: tuple[Float[np.ndarray, "1 columns"], ...]  # where each surface is evaluated
-    space: Space = eqx.field(static=True)
-    shape: tuple[int, ...] = eqx.field(static=True)
-    transform: str | None = eqx.field(static=True)
-
-    def __call__(self, theta: Parameters) -> Float[Array, "*batch_shape"]:
-        """The prediction, (..., *shape), in the training outputs' own units."""
-        return call(_means, self, self.space.stack(theta))
-
-    def predict(self, theta: Parameters) -> Prediction:
-        """The prediction and its error, to which the parts add independently."""
-        return predict_rows(_prediction, self, self.space.stack(theta))
-
-    def __repr__(self) -> str:
-        names = ", ".join(self.space.names)
-        return f"Composite({names} -> shape {self.shape}, {len(self.surfaces)} parts)"
 
 
 def combine(space: Space, parts: Sequence[Emulator | Composite]) -> Composite:
@@ -123,23 +96,3 @@ def _check_part(index: int, part: Any, first: Any, corners: dict[str, np.ndarray
         part.space.stack({name: corners[name] for name in part.space.names})
     except ValueError as error:
         raise ValueError(f"Part {index} does not cover the domain: {error}") from None
-
-
-def _terms(model: Composite, row: Array) -> list[tuple[Surface, tuple[Any, ...]]]:
-    values = dict(zip(model.space.names, row * model.space.guard(row), strict=True))
-    pairs = zip(model.surfaces, model.points, strict=True)
-    return [(surface, (values, jnp.zeros(0), x)) for surface, x in pairs]
-
-
-def _mean(model: Composite, row: Array) -> Array:
-    total = sum((surface(*where) for surface, where in _terms(model, row)), jnp.zeros(()))
-    return (jnp.exp(total) if model.transform == "log" else total).reshape(model.shape)
-
-
-def _means(model: Composite, theta: Array) -> Array:
-    return over_rows(lambda row: _mean(model, row), theta)
-
-
-def _prediction(model: Composite, row: Array) -> Prediction:
-    spread = combined([surface.spread(*where) for surface, where in _terms(model, row)])
-    return spread.around(_mean(model, row), relative=model.transform == "log")

@@ -88,7 +88,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
 
     @property
     def baryon_factor(self) -> BaryonFactor:
-        """The feedback's effect alone: `pk.baryon_factor(params, k, z)`, or a factor for `times`."""
+        """The feedback alone: call `pk.baryon_factor(params, k, z)`, or pass it to `times`."""
         if not (terms := tuple(term for term in self.terms if term.role == "baryons")):
             raise ValueError('This model has no baryonic feedback; "camb" has.')
         return BaryonFactor(self.parameters, terms, tails=self.tails, info=self.info)

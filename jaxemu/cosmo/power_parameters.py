@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jaxemu.composite import Composite
 from jaxemu.cosmo.background import hubble_from_cmb
 from jaxemu.cosmo.parameters import DEFAULTS, HINTS, LIMITS, Cosmology
 from jaxemu.cosmo.quantities import RULES, Quantities, Rule
@@ -46,7 +47,7 @@ class PowerParameters(Stored, kind="power-parameters"):
         amplitude: An emulator of A_s / sigma_8^2, through which either can stand for the other.
     """
 
-    amplitude: Emulator | None
+    amplitude: Emulator | Composite | None
     space: Space = eqx.field(static=True)
     fixed: tuple[tuple[str, float | str], ...] = eqx.field(static=True)
     names: tuple[tuple[str, str], ...] = eqx.field(static=True)
@@ -56,7 +57,7 @@ class PowerParameters(Stored, kind="power-parameters"):
         space: Space,
         fixed: Mapping[str, float | str] | None = None,
         names: Mapping[str, str] | None = None,
-        amplitude: Emulator | None = None,
+        amplitude: Emulator | Composite | None = None,
     ) -> None:
         held, renamed = dict(fixed or {}), dict(names or {})
         standard = _standard_names([*space.names, *held], renamed)
@@ -77,7 +78,9 @@ class PowerParameters(Stored, kind="power-parameters"):
         )
         self._check_derivable()
 
-    def with_space(self, space: Space, amplitude: Emulator | None = None) -> "PowerParameters":
+    def with_space(
+        self, space: Space, amplitude: Emulator | Composite | None = None
+    ) -> "PowerParameters":
         """The same meanings with other free parameters, and `amplitude` if this has none."""
         return PowerParameters(
             space, dict(self.fixed), dict(self.names), self.amplitude or amplitude

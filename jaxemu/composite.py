@@ -1,0 +1,57 @@
+"""A model that is the sum of several parts; `jaxemu.combine` and `jaxemu.fit_aligned` make one."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxemu.chunks import over_rows
+from jaxemu.model import Model, call
+from jaxemu.moving_prediction import predict_rows
+from jaxemu.prediction import Prediction
+from jaxemu.space import Parameters, Space
+from jaxemu.surface import Surface, combined
+
+
+class Composite(Model, kind="composite"):
+    """The sum of several parts, or their product under a log transform; called as an `Emulator`."""
+
+    surfaces: tuple[Surface, ...]
+    points: tuple[Float[np.ndarray, "1 columns"], ...]  # where each surface is evaluated
+    space: Space = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
+    transform: str | None = eqx.field(static=True)
+
+    def __call__(self, theta: Parameters) -> Float[Array, "*batch_shape"]:
+        """The prediction, (..., *shape), in the training outputs' own units."""
+        return call(_means, self, self.space.stack(theta))
+
+    def predict(self, theta: Parameters) -> Prediction:
+        """The prediction and its error, to which the parts add independently."""
+        return predict_rows(_prediction, self, self.space.stack(theta))
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.space.names)
+        return f"Composite({names} -> shape {self.shape}, {len(self.surfaces)} parts)"
+
+
+def _terms(model: Composite, row: Array) -> list[tuple[Surface, tuple[Any, ...]]]:
+    values = dict(zip(model.space.names, row * model.space.guard(row), strict=True))
+    pairs = zip(model.surfaces, model.points, strict=True)
+    return [(surface, (values, jnp.zeros(0), x)) for surface, x in pairs]
+
+
+def _mean(model: Composite, row: Array) -> Array:
+    total = sum((surface(*where) for surface, where in _terms(model, row)), jnp.zeros(()))
+    return (jnp.exp(total) if model.transform == "log" else total).reshape(model.shape)
+
+
+def _means(model: Composite, theta: Array) -> Array:
+    return over_rows(lambda row: _mean(model, row), theta)
+
+
+def _prediction(model: Composite, row: Array) -> Prediction:
+    spread = combined([surface.spread(*where) for surface, where in _terms(model, row)])
+    return spread.around(_mean(model, row), relative=model.transform == "log")
