@@ -2,7 +2,7 @@
 
 import numpy as np
 import pyccl as ccl
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import Akima1DInterpolator, CubicSpline
 from scipy.special import j1, jv
 
 
@@ -128,3 +128,24 @@ def divergence(true, predicted):
 
 def worst_sigma_error(true, predicted):
     return float(abs(np.sqrt(np.diag(predicted) / np.diag(true)) - 1).max())
+
+
+def tabulated(pk, params):
+    """A jaxemu spectrum as pyccl's table, so that both codes project the same P(k, z)."""
+    k = np.exp(np.log(0.15) + 1.5 * np.sinh(np.linspace(-2.5, 3.0, 500)))
+    a = np.geomspace(0.13, 1, 50)
+    power = np.asarray(pk.extended()(params, k, np.maximum(1 / a - 1, 0)), float)
+    return ccl.Pk2D(a_arr=a, lk_arr=np.log(k), pk_arr=np.log(power), is_logp=True)
+
+
+def shear_tracers(cosmology, params, z, nz, samples=None):
+    """pyccl's tracers with `params`' nuisances. `samples` refines a jagged n(z) for its splines."""
+    grid = z if samples is None else np.linspace(z[0], z[-1], samples)
+    tracers = []
+    for i, row in enumerate(Akima1DInterpolator(z, nz, axis=1)(grid)):
+        moved = grid + params.get(f"delta_z_{i}", 0.0)
+        row, moved = row[moved > 0], moved[moved > 0]
+        bias = params.get("A_IA", 0.0) * ((1 + moved) / 1.62) ** params.get("eta_IA", 0.0)
+        options = {"dndz": (moved, row), "ia_bias": (moved, bias) if bias.any() else None}
+        tracers.append(ccl.WeakLensingTracer(cosmology, n_samples=samples or 256, **options))
+    return tracers

@@ -27,7 +27,7 @@ ALIGNMENT_PIVOT = 0.62
 class Planes(Stored):
     """Sources on thin planes."""
 
-    z: Float[np.ndarray, " bins"]
+    z: Float[Any, " bins"]
 
     def __init__(self, z: ArrayLike) -> None:
         self.z = np.atleast_1d(concrete("z_source", z))
@@ -67,13 +67,6 @@ class Distributions(Stored):
     def bins(self) -> int:
         return len(self.cumulative)
 
-    def shares(
-        self, edges: Float[Array, " edges"], shifts: Float[Array, " bins"]
-    ) -> Float[Array, "bins cells"]:
-        """The share of each bin's sources in each cell, for n(z - shift) cut at z = 0."""
-        below = self.spline(self.cumulative, jnp.clip(edges - shifts[:, None], *self.support))
-        return jnp.diff(below) / (1 - below[:, :1])
-
 
 class Geometry(NamedTuple):
     """Distances in Mpc for one cosmology."""
@@ -87,8 +80,8 @@ class LineOfSight(Stored):
     """The redshifts at which a spectrum is needed, and the cells between them."""
 
     sources: Planes | Distributions
-    z: Float[np.ndarray, " nodes"]
-    cell_z: Float[np.ndarray, " cells"]
+    z: Float[Any, " nodes"]
+    cell_z: Float[Any, " cells"]
     cell_dz: Float[np.ndarray, " cells"]
     cell_edges: Float[np.ndarray, " edges"]
     to_cells: Float[np.ndarray, "cells nodes"]
@@ -124,6 +117,13 @@ class LineOfSight(Stored):
         refinement = len(self.cell_z) // len(self.z)
         return values[..., refinement // 2 :: refinement]
 
+    def shares(self, shifts: Float[Array, " bins"]) -> Float[Array, "bins cells"]:
+        """The share of each bin's sources in each cell, for n(z - shift) cut at z = 0."""
+        sources: Any = self.sources
+        z = jnp.clip(self.cell_edges[None] - shifts[:, None], *sources.support)
+        below = sources.spline(sources.cumulative, z)
+        return jnp.diff(below) / (1 - below[:, :1])
+
     def lensing(
         self, cosmology: Cosmology, geometry: Geometry, shares: Array | None = None
     ) -> Float[Array, "bins cells"]:
@@ -134,7 +134,7 @@ class LineOfSight(Stored):
             efficiency = jnp.maximum(1 - chi / source[:, None], 0)
         else:
             if shares is None:
-                shares = self.sources.shares(self.cell_edges, jnp.zeros(self.sources.bins))
+                shares = self.shares(jnp.zeros(self.sources.bins))
             behind = jax.lax.cumsum(jnp.stack([shares, shares / chi]), axis=2, reverse=True)
             efficiency = behind[0] - chi * behind[1]
         return 1.5 * cosmology.omega_m / HUBBLE_DISTANCE**2 * (1 + self.cell_z) * chi * efficiency

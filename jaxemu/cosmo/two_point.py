@@ -38,7 +38,7 @@ class TwoPoint:
         """The points whose angle is within (smallest, largest) arcminutes; None is no limit."""
         keep = np.zeros(len(self.data), bool)
         for name, limits in ("xi_plus", xi_plus), ("xi_minus", xi_minus):
-            if np.shape(limits) != (2,):
+            if np.array(limits).shape != (2,):
                 raise ValueError(f"{name} must be (smallest, largest) angle; got {limits!r}.")
             low, high = limits[0] or 0.0, np.inf if limits[1] is None else limits[1]
             inside = (self.angle_arcmin >= low) & (self.angle_arcmin <= high)
@@ -218,7 +218,7 @@ def _covariance(extensions: Any, tables: list[Any]) -> np.ndarray | None:
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
         raise ValueError(f"the covariance {image.name} has shape {matrix.shape}.")
     starts = {header[key].upper(): header[f"STRT_{key[5:]}"] for key in header["NAME_*"]}
-    rows = []
+    rows: list[int] = []
     for table in tables:
         if table.name.upper() not in starts:
             raise ValueError(f"the covariance {image.name} has no block named {table.name}.")
