@@ -57,6 +57,10 @@ def fit(
         list[str] | None,
         typer.Option(metavar="YOURS=STANDARD", help="Power: what a parameter is. Repeatable."),
     ] = None,
+    baseline: Annotated[
+        Literal["auto", "halofit", "halofit-no-wiggle", "none"] | None,
+        typer.Option(help="Power: the formula to divide out.  [default: auto]"),
+    ] = None,
     mean: Annotated[
         str | None, typer.Option(help="Realizations: the name of their true mean's array.")
     ] = None,
@@ -87,7 +91,7 @@ def fit(
     names = runs.choose(output or [], spare=[name for name in (noise, mean, k, z) if name])
     kind = kind or ("power" if k else _kind_by_name(names, runs))
     for_power = {"k": k, "z": z, "k-max": k_max, "units": units, "rename": rename}
-    _refuse_unused(kind, ("power",), for_power)
+    _refuse_unused(kind, ("power",), for_power | {"baseline": baseline})
     _refuse_unused(kind, ("plain", "power"), {"log": log, "noise": noise})
     _refuse_unused(kind, ("covariance",), {"repair": repair})
     _refuse_unused(kind, ("realizations",), {"mean": mean})
@@ -108,6 +112,9 @@ def fit(
         from jaxemu.cosmo.power_fit import fit_power
 
         options |= {"units": units or "1/Mpc", "fixed": _held(space.names, fixed, runs)}
+        options["baseline"] = None if baseline == "none" else baseline or "auto"
+        if names == ["power"] and "linear" in runs.names:
+            options["linear"] = selection.of(runs, ["linear"])
         options["names"] = parse_pairs(rename or [], "--rename YOURS=STANDARD")
         model = fit_power(space, runs.theta, *selection.axes(runs), selection.of(runs), **options)
     else:
