@@ -33,12 +33,8 @@ def emulator_layers(
                 f"The baseline emulator has the {what} {theirs}, but this fit has {ours}. Wrap it "
                 "in a function that converts, and pass that."
             )
-    edges = np.r_[np.eye(len(space.names)), np.zeros((1, len(space.names)))]
-    corners = np.r_[
-        edges, 1 - edges, np.random.default_rng(0).integers(2, size=(256, len(edges.T)))
-    ]
     try:
-        baseline.space.stack(space.from_unit(corners))
+        baseline.space.stack(space.corners())
     except ValueError as error:
         raise ValueError(f"The baseline emulator does not cover the domain: {error}") from None
     return baseline.layers

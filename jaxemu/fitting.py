@@ -12,7 +12,7 @@ from jaxemu import baseline as baselines
 from jaxemu.emulator import Emulator
 from jaxemu.gp.recipe import Recipe
 from jaxemu.io.stored import Info
-from jaxemu.runs import checked_outputs, flat_transformed, held_out_error
+from jaxemu.runs import checked_noise, checked_outputs, flat_transformed, held_out_error
 from jaxemu.space import Parameters, Space, as_floats
 from jaxemu.training import fit_layer
 
@@ -67,7 +67,7 @@ def fit(
         recipe = Recipe(transform, method, preset, seed, components, kernel, kernels, same_units)
         recipe = recipe.resolved(len(theta))
         y = _checked_runs(theta, y, transform)
-        noise = _checked_noise(noise, y, transform)
+        noise = checked_noise(noise, y, transform)
         if isinstance(baseline, Emulator):
             baseline = baselines.emulator_layers(baseline, space, y.shape[1:], transform)
         elif baseline is not None and not callable(baseline):
@@ -178,24 +178,3 @@ def _checked_runs(theta: np.ndarray, y: Any, transform: str | None) -> np.ndarra
                 "outputs, which would make the error bars too small. Remove one."
             )
     return y
-
-
-def _checked_noise(noise: Any, y: np.ndarray, transform: str | None) -> np.ndarray | None:
-    """The standard deviation of each transformed output."""
-    if noise is None:
-        return None
-    std = np.asarray(as_floats(noise, "The noise"), float)
-    if std.shape == y.shape[:1] and y.ndim > 1:
-        if y.shape[1:] == std.shape:
-            raise ValueError(
-                f"Noise of shape {std.shape} could be for each run or for each output. Give it "
-                f"the shape ({len(y)}, 1) for runs, or (1, {len(y)}) for outputs."
-            )
-        std = std.reshape(-1, *[1] * (y.ndim - 1))
-    if not (np.isfinite(std) & (std >= 0)).all():
-        raise ValueError("The noise must be finite standard deviations, 0 or more.")
-    try:
-        std = np.broadcast_to(std, y.shape)
-    except ValueError:
-        raise ValueError(f"Noise of shape {std.shape} does not fit outputs {y.shape}.") from None
-    return std / y if transform == "log" else std.copy()

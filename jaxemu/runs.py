@@ -51,6 +51,27 @@ def _refuse(y: np.ndarray, bad: np.ndarray, rule: str) -> None:
         raise ValueError(f"{rule}, but run {run} has {y[tuple(index)]:g}{where}{more}.")
 
 
+def checked_noise(noise: Any, y: np.ndarray, transform: str | None) -> np.ndarray | None:
+    """The standard deviation of each transformed output."""
+    if noise is None:
+        return None
+    std = np.asarray(as_floats(noise, "The noise"), float)
+    if std.shape == y.shape[:1] and y.ndim > 1:
+        if y.shape[1:] == std.shape:
+            raise ValueError(
+                f"Noise of shape {std.shape} could be for each run or for each output. Give it "
+                f"the shape ({len(y)}, 1) for runs, or (1, {len(y)}) for outputs."
+            )
+        std = std.reshape(-1, *[1] * (y.ndim - 1))
+    if not (np.isfinite(std) & (std >= 0)).all():
+        raise ValueError("The noise must be finite standard deviations, 0 or more.")
+    try:
+        std = np.broadcast_to(std, y.shape)
+    except ValueError:
+        raise ValueError(f"Noise of shape {std.shape} does not fit outputs {y.shape}.") from None
+    return std / y if transform == "log" else std.copy()
+
+
 def flat_transformed(y: Any, transform: str | None) -> Float[Any, "n m"]:
     """The outputs as the basis sees them."""
     return (namespace(y).log(y) if transform == "log" else y).reshape(len(y), -1)

@@ -177,6 +177,12 @@ class Space:
         limited = np.random.default_rng(seed).uniform(low, high, (n, len(low)))
         return limited - limited @ plus.T
 
+    def corners(self) -> Float[np.ndarray, "n d"]:
+        """The domain's corners: all of them up to 9 parameters, and beyond that 512."""
+        d = len(self.names)
+        bits = np.random.default_rng(0).integers(2, size=(512, d))
+        return self.from_unit(np.arange(2**d)[:, None] >> np.arange(d) & 1 if d <= 9 else bits)
+
     def to_unit(self, theta: Parameters) -> Float[Any, "*batch d"]:
         """Transformed coordinates, in which the domain is the unit cube."""
         theta = self.stack(theta, check=False)
