@@ -95,7 +95,7 @@ class LineOfSight(Stored):
         else:
             end = _stretch(sources.support[1] + margin)
             # Odd, so that every node is also the centre of a cell.
-            refinement = int(np.clip(6 * end / nodes / sources.resolution, 9, 63)) | 1
+            refinement = int(np.clip(6 * end / nodes / sources.resolution, 7, 63)) | 1
         edges, step = np.linspace(0, end, nodes * refinement + 1, retstep=True)
         cells = edges[1:] - step / 2
         coarse = cells[refinement // 2 :: refinement]

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.space import Range, Space, unknown_name
+from jaxemu.space import Range, Space, as_floats, unknown_name
+from jaxemu.tracing import is_traced
 
 T_CMB = 2.7255
 OMEGA_RADIATION = 4.1827e-5  # photons at T_CMB and 3.044 relativistic neutrino species
@@ -91,27 +92,21 @@ class Cosmology(eqx.Module):
 Params = Mapping[str, ArrayLike] | Cosmology
 
 
-def as_floats(name: str, value: Any) -> Any:
-    """Concrete input as a NumPy float64 array, traced input as a JAX array of floats."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        return jnp.asarray(value, dtype=float)
-    try:
-        return np.asarray(value, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a number or an array of numbers: {value!r}") from error
-
-
 def concrete(name: str, value: Any) -> np.ndarray:
     """A NumPy float64 copy of input that fixes a grid, and so cannot be traced."""
-    array = as_floats(name, value)
-    if not isinstance(array, np.ndarray):
+    if is_traced(value):
         raise ValueError(f"{name} cannot be traced: pass a NumPy array from outside jit.")
-    return array.copy()
+    return np.array(as_floats(value, name), float)
+
+
+def floats(name: str, value: Any) -> Any:
+    """Traced input as a JAX array; the rest as NumPy, on which checks compile nothing."""
+    return as_floats(value, name) if is_traced(value) else concrete(name, value)
 
 
 def checked(name: str, value: Any, low: float, high: float) -> Any:
     """`value` as floats; outside [low, high] it raises if concrete and is NaN if traced."""
-    value = as_floats(name, value)
+    value = floats(name, value)
     return value * _guard(name, value, low, high)
 
 

@@ -5,17 +5,17 @@ from functools import lru_cache
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxemu.chunks import over_rows
 from jaxemu.cosmo import hankel
-from jaxemu.cosmo.limber import Distributions, LineOfSight, pair_products
+from jaxemu.cosmo.limber import Distributions, Geometry, LineOfSight, pair_products
 from jaxemu.cosmo.parameters import checked
 from jaxemu.cosmo.power import PowerSpectrum
 from jaxemu.cosmo.power_parameters import MEANINGS
+from jaxemu.cosmo.power_terms import within
 from jaxemu.covariance.matrices import kept_bins
 from jaxemu.io.stored import Stored
 from jaxemu.model import call, float_type
@@ -27,10 +27,7 @@ from jaxemu.tracing import namespace
 
 MAX_SHIFT = 0.25
 MAX_MULTIPOLE = 1e7
-_NODES = 32
-_PER_DECADE = 9
-# The edge of the trained range is blurred by this much in ln k, or its transform would ring.
-_EDGE_WIDTH = 0.1
+_NODES = 48
 
 Xi = tuple[Float[Array, "*batch pairs angles"], Float[Array, "*batch pairs angles"]]
 
@@ -93,8 +90,7 @@ class Shear(Stored):
 
     def extrapolated_xi(self, params: Parameters, edges_arcmin: ArrayLike) -> Xi:
         """The same for `xi`. Its kernels oscillate, so a share can be negative."""
-        transform = _transform(edges_arcmin, per_decade=4 * _PER_DECADE)
-        return call(_extrapolated_xi, self, self.stack(params), *transform)
+        return call(_extrapolated_xi, self, self.stack(params), *_transform(edges_arcmin))
 
     def data_vector(
         self, edges_arcmin: ArrayLike, keep: Any = None, nuisance: Sequence[str] = ()
@@ -183,16 +179,16 @@ def _checked_multipoles(ell: ArrayLike) -> Any:
     return ell
 
 
-def _transform(edges_arcmin: ArrayLike, per_decade: int = _PER_DECADE) -> list[np.ndarray]:
+def _transform(edges_arcmin: ArrayLike) -> list[np.ndarray]:
     """Multipoles, and the matrix from `_limber` at them to xi_plus and xi_minus side by side."""
-    tables = _cached_transform(hankel.checked_edges(edges_arcmin), per_decade)
+    tables = _cached_transform(hankel.checked_edges(edges_arcmin))
     return [np.array(table, float_type()) for table in tables]
 
 
 @lru_cache(maxsize=16)
-def _cached_transform(edges: tuple[float, ...], per_decade: int) -> tuple[np.ndarray, np.ndarray]:
+def _cached_transform(edges: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     fine, weight, kernel = hankel.annulus_kernels(edges, minus=True)
-    ell = hankel.multipoles(fine[-1], per_decade)
+    ell = hankel.multipoles(fine[-1], per_decade=9)
     return ell, (kernel * weight * _spin_factor(fine) @ hankel.interpolation(ell, fine, 1.5)).T
 
 
@@ -202,41 +198,39 @@ def _spin_factor(ell: Any) -> Any:
     return (ell > 1) * (1 - 0.25 * inverse) * (1 - 2.25 * inverse)
 
 
-def _projection(
-    shear: Shear, row: Array, ell: Array, z_max: float | None = None
-) -> tuple[Array, Float[Array, "nodes ell"], Float[Array, "pairs nodes"]]:
-    """The spectrum's parameters, where it is needed, and its weights for lenses below `z_max`."""
+def _kernels(shear: Shear, row: Array) -> tuple[Array, Geometry, Float[Array, "bins cells"]]:
+    """The spectrum's parameters, the distances, and each bin's lensing plus alignments."""
     line, count = shear.line, len(shear.space.names)
-    theta, nuisance = row[:count], row[count:]
-    guard = shear.space.guard(theta) * shear.nuisance.guard(nuisance)
-    theta, nuisance = theta * guard, nuisance * guard
-    (amplitude, slope), (shifts, biases) = nuisance[:2], nuisance[2:].reshape(2, -1)
+    row = row * shear.space.guard(row[:count]) * shear.nuisance.guard(row[count:])
+    theta, amplitude, slope = row[:count], row[count], row[count + 1]
+    shifts, biases = row[count + 2 :].reshape(2, -1)
     cosmology = shear.pk.parameters.cosmology(theta)
-    geometry = line.geometry(cosmology)
-    shares = line.shares(shifts)
+    geometry, shares = line.geometry(cosmology), line.shares(shifts)
     kernels = line.lensing(cosmology, geometry, shares)
     kernels += amplitude * line.alignment(cosmology, geometry, shares, slope)
-    if z_max is not None:
-        kernels *= line.cell_z <= z_max
-    weights = line.weights(geometry, kernels) * pair_products(1 + biases)[:, None]
-    return theta, (ell.reshape(1, -1) + 0.5) / geometry.nodes[:, None], weights
+    return theta, geometry, kernels * (1 + biases[:, None])
+
+
+def _wavenumbers(ell: Array, distance: Float[Array, " n"]) -> Float[Array, "n ell"]:
+    return (ell.reshape(1, -1) + 0.5) / distance[:, None]
 
 
 def _limber(shear: Shear, row: Array, ell: Array) -> Float[Array, "pairs ell"]:
-    theta, k, weights = _projection(shear, row, ell)
-    return matmul(weights, shear.pk.along(theta, k, shear.line.z))
+    theta, geometry, kernels = _kernels(shear, row)
+    power = shear.pk.along(theta, _wavenumbers(ell, geometry.nodes), shear.line.z)
+    return matmul(shear.line.weights(geometry, kernels), power)
 
 
-def _whole_and_trained(shear: Shear, row: Array, ell: Array) -> Float[Array, "2 pairs ell"]:
-    """`_limber`, and the part of it from inside the spectrum's trained range."""
-    pk = shear.pk
-    theta, k, weights = _projection(shear, row, ell)
-    power, near = pk.along(theta, k, shear.line.z), _projection(shear, row, ell, pk.z_range[1])[2]
-    if pk.z_range[0] > 0:
-        near -= _projection(shear, row, ell, pk.z_range[0])[2]
-    own = k / pk.parameters.values(theta)["h"] if pk.units == "h/Mpc" else k
-    above, beyond = (jax.nn.sigmoid(jnp.log(own / edge) / _EDGE_WIDTH) for edge in pk.k_range)
-    return jnp.stack([matmul(weights, power), matmul(near, power * (above - beyond))])
+def _whole_and_beyond(shear: Shear, row: Array, ell: Array) -> Float[Array, "2 pairs ell"]:
+    """`_limber`, and the part of it from outside the spectrum's trained range."""
+    pk, line, (theta, geometry, kernels) = shear.pk, shear.line, _kernels(shear, row)
+    power = pk.along(theta, _wavenumbers(ell, geometry.nodes), line.z)
+    integrand = matmul(line.to_cells, power / geometry.nodes[:, None] ** 2)
+    unit = pk.parameters.values(theta)["h"] if pk.units == "h/Mpc" else 1.0
+    trained = within(_wavenumbers(ell, geometry.cells) / unit, pk.k_range)
+    trained &= within(line.cell_z, pk.z_range)[:, None]
+    both = jnp.stack([integrand, jnp.where(trained, 0, integrand)])
+    return matmul(pair_products(kernels) * geometry.widths, both)
 
 
 def _c_ell(shear: Shear, theta: Array, ell: Array) -> Array:
@@ -249,19 +243,19 @@ def _xi(shear: Shear, theta: Array, ell: Array, transform: Array) -> Xi:
 
 
 def _extrapolated_c_ell(shear: Shear, theta: Array, ell: Array) -> Array:
-    share = over_rows(lambda row: _share(*_whole_and_trained(shear, row, ell)), theta)
+    share = over_rows(lambda row: _share(*_whole_and_beyond(shear, row, ell)), theta)
     return share.reshape(*share.shape[:-1], *ell.shape)
 
 
 def _extrapolated_xi(shear: Shear, theta: Array, ell: Array, transform: Array) -> Xi:
     def share(row: Array) -> Array:
-        return _share(*matmul(_whole_and_trained(shear, row, ell), transform))
+        return _share(*matmul(_whole_and_beyond(shear, row, ell), transform))
 
     return _halves(over_rows(share, theta))
 
 
-def _share(whole: Array, trained: Array) -> Array:
-    return 1 - trained / whole
+def _share(whole: Array, beyond: Array) -> Array:
+    return beyond / whole
 
 
 def _halves(both: Float[Array, "*batch pairs bins"]) -> Xi:
@@ -282,8 +276,9 @@ def _vector(vector: ShearVector, theta: Array, ell: Array, transform: Array) -> 
 
 def _prediction(vector: ShearVector, row: Array, ell: Array, transform: Array) -> Prediction:
     shear = vector.shear
-    theta, k, weights = _projection(shear, row, ell)
-    power = shear.pk.predict_along(theta, k, shear.line.z)
+    theta, geometry, kernels = _kernels(shear, row)
+    power = shear.pk.predict_along(theta, _wavenumbers(ell, geometry.nodes), shear.line.z)
+    weights = shear.line.weights(geometry, kernels)
     # What the basis leaves out is smooth in k and z, so it would not average away: one more mode.
     fields = jnp.concatenate([power.mean[None], power.independent_std[None], power.modes])
     mean, modes = jnp.split(_flat(vector, matmul(matmul(weights, fields), transform)), [1])

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu.cosmo.numerics import wavenumber_grid
-from jaxemu.cosmo.parameters import as_floats, checked
+from jaxemu.cosmo.parameters import checked, floats
 from jaxemu.precision import einsum
 
 RADIUS_LIMITS = (0.01, 200.0)  # in Mpc: what the wavenumber grid resolves
@@ -56,7 +56,7 @@ def dimensionless_on_grid(k: Array, power: Float[Array, "*z k"]) -> Float[Array,
 
 def checked_table(k: ArrayLike, power: ArrayLike) -> tuple[Any, Any]:
     """A tabulated spectrum as floats, refused unless k increases and the power is positive."""
-    wavenumbers, values = checked("k", k, 1e-7, 1e6), as_floats("the spectrum", power)
+    wavenumbers, values = checked("k", k, 1e-7, 1e6), floats("the spectrum", power)
     if wavenumbers.ndim != 1 or len(wavenumbers) < 2 or values.shape[-1:] != wavenumbers.shape:
         raise ValueError(
             f"k must be a vector along the spectrum's last axis: k has shape {wavenumbers.shape} "
