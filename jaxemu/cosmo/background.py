@@ -4,13 +4,15 @@ Public functions take named parameters, whose leading axes come first in the res
 functions are their unchecked kernels for one `Cosmology`.
 """
 
+from functools import cache
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 from numpy.polynomial import chebyshev
 
-from jaxemu.cosmo.numerics import gauss_legendre, newton
+from jaxemu.cosmo.numerics import gauss_legendre, newton, solve_without_pivoting
 from jaxemu.cosmo.parameters import LIMITS, Cosmology, Params, checked, for_each
 
 HUBBLE_DISTANCE = 2997.92458  # c / (100 km/s/Mpc), in Mpc
@@ -103,15 +105,19 @@ def _growth_rate_of(cosmology: Cosmology, z: Array) -> Array:
     return slope / growth
 
 
+@cache
 def _collocation() -> tuple[np.ndarray, ...]:
-    """Nodes in ln a; and series for 1, ln a and the double integrals of Chebyshev polynomials.
+    """Nodes in ln a; and series for 1, ln a and the double integral of each node's polynomial.
 
-    Expanding g'' instead of g keeps the linear system well conditioned in float32.
+    With g'' at the nodes as unknowns, the system is the identity plus a nearly triangular
+    integral operator: well conditioned in float32, and in no need of pivoting.
     """
     low, high = _GROWTH_RANGE
     n, half = _GROWTH_TERMS - 2, (high - low) / 2
     t = chebyshev.chebpts1(n)
-    series = chebyshev.chebint(np.eye(n), m=2, lbnd=-1, scl=half)
+    series = chebyshev.chebint(
+        np.linalg.inv(chebyshev.chebvander(t, n - 1)), m=2, lbnd=-1, scl=half
+    )
     line = np.zeros((n + 2, 2))
     line[0], line[1, 1] = (1, half), half
     series = np.hstack([line, series])
@@ -121,7 +127,7 @@ def _collocation() -> tuple[np.ndarray, ...]:
 
 def _growth_series(cosmology: Cosmology) -> Float[Array, " terms"]:
     """Chebyshev coefficients of g = D / a, from g'' + (4 + H'/H) g' + (3 + H'/H - 3/2 Om) g = 0."""
-    ln_a, series, value, slope, curvature = (jnp.asarray(x, float) for x in _collocation())
+    ln_a, series, value, slope, curvature = (jnp.asarray(x.copy(), float) for x in _collocation())
     squared, derivative = jax.jvp(
         lambda x: hubble_squared(cosmology, x), (ln_a,), (jnp.ones_like(ln_a),)
     )
@@ -131,7 +137,7 @@ def _growth_series(cosmology: Cosmology) -> Float[Array, " terms"]:
     # The growing mode among matter and radiation is D = a + 2 a_eq / 3 (Meszaros 1974).
     offset = 2 / 3 * cosmology.omega_r / cosmology.omega_m * jnp.exp(-_GROWTH_RANGE[0])
     start = jnp.stack([1 + offset, -offset])
-    rest = jnp.linalg.solve(operator[:, 2:], -jnp.sum(operator[:, :2] * start, axis=1))
+    rest = solve_without_pivoting(operator[:, 2:], -jnp.sum(operator[:, :2] * start, axis=1))
     return jnp.sum(series * jnp.concatenate([start, rest]), axis=1)
 
 

@@ -1,4 +1,4 @@
-"""Quadrature rules and roots that the physics shares."""
+"""Quadrature rules, roots and a small linear solver that the physics shares."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+
+from jaxemu.precision import matmul
 
 
 def gauss_legendre(n: int) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
@@ -39,3 +41,24 @@ def newton(
         return y / linear(jnp.ones_like(y))
 
     return jax.lax.custom_root(residual, guess, solve, divide_by_slope)
+
+
+def solve_without_pivoting(matrix: Float[Array, "n n"], rhs: Float[Array, " n"]) -> Array:
+    """Gauss-Jordan elimination for a matrix whose leading minors are all well conditioned.
+
+    It stands in for LAPACK, two batched calls of which can deadlock XLA's CPU threads.
+    """
+    rows = jnp.arange(len(matrix))[:, None]
+
+    def eliminate(i: Array, table: Array) -> Array:
+        pivot = table[i][None] / table[i, i]
+        return jnp.where(rows == i, pivot, table - table[:, i][:, None] * pivot)
+
+    start = jnp.hstack([jax.lax.stop_gradient(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)])
+    inverse = jax.lax.fori_loop(0, len(matrix), eliminate, start)[:, len(matrix) :]
+    return jax.lax.custom_linear_solve(
+        lambda x: matmul(matrix, x),
+        rhs,
+        lambda _, b: matmul(inverse, b),
+        lambda _, b: matmul(b, inverse),
+    )
