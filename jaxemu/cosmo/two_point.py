@@ -12,6 +12,7 @@ from jaxemu.cosmo.hankel import checked_edges
 
 _STATISTICS = {"G+R": "xi_plus", "G-R": "xi_minus"}
 _TOLERANCE = 1e-3  # relative, between angles that a file has rounded
+_MAX_ASYMMETRY = 0.05  # between two mirrored correlation coefficients
 
 AngleRange = tuple[float | None, float | None]
 
@@ -58,7 +59,8 @@ def read_two_point(path: str | os.PathLike[str], edges_arcmin: ArrayLike | None 
     """Read the shear correlation functions, their covariance and n(z); other statistics stay out.
 
     The angular bins are `edges_arcmin` if given, else the file's ANGLEMIN and ANGLEMAX, else the
-    logarithmic bins whose geometric centres are its ANG.
+    logarithmic bins whose geometric centres are its ANG. The covariance is the mean of the file's
+    matrix and its transpose.
     """
     from astropy.io import fits
     from astropy.utils.exceptions import AstropyUserWarning
@@ -230,4 +232,14 @@ def _covariance(extensions: Any, tables: list[Any]) -> np.ndarray | None:
                 f"{end - start}."
             )
         rows += range(start, end)
-    return matrix[np.ix_(rows, rows)]
+    return _symmetric(matrix[np.ix_(rows, rows)])
+
+
+def _symmetric(matrix: np.ndarray) -> np.ndarray:
+    """The mean of both triangles, which surveys integrate apart: KiDS-1000's differ by 0.017."""
+    if not (np.isfinite(matrix).all() and (np.diag(matrix) > 0).all()):
+        raise ValueError("the covariance must be finite, with a positive diagonal.")
+    scale = np.sqrt(np.diag(matrix))
+    if (gap := abs((matrix - matrix.T) / np.outer(scale, scale)).max()) > _MAX_ASYMMETRY:
+        raise ValueError(f"the covariance is not symmetric: its correlations differ by {gap:.2g}.")
+    return (matrix + matrix.T) / 2

@@ -16,7 +16,7 @@ PLACES = np.arange(48)
 
 
 def covariance_of(places):
-    return 1.0 * np.add.outer(places, places) + np.multiply.outer(places, places)
+    return 1.0 + np.add.outer(places, places) + np.multiply.outer(places, places)
 
 
 def survey(rows=PLACES, unit=("arcmin", 1.0), limits=False, swap=False):
@@ -109,6 +109,8 @@ def test_compressed_and_without_covariance(tmp_path):
         (lambda f: f["xip"].columns.change_unit("ANG", ""), "no unit"),
         (lambda f: f["xip"].columns.change_unit("ANG", "Mpc"), "Mpc"),
         (lambda f: f["xip"].header.remove("KERNEL_1"), "KERNEL_1"),
+        (lambda f: f["COVMAT"].data[10].put(20, 0), "not symmetric"),
+        (lambda f: f["COVMAT"].data[10].put(20, np.inf), "must be finite"),
         (lambda f: f["COVMAT"].header.set("STRT_2", 30), "xim has 24 rows.* 25"),
         (lambda f: f["COVMAT"].header.set("NAME_2", "other"), "no block named xip"),
     ],
@@ -136,6 +138,7 @@ def test_kids_1000(reference):
     kids = read_two_point(path)
     np.testing.assert_allclose(kids.edges_arcmin, np.geomspace(0.5, 300, 10), rtol=1e-6)
     np.testing.assert_array_equal(kids.data[135:], fits.getdata(path, "xiM")["VALUE"])
-    np.testing.assert_array_equal(kids.covariance, fits.getdata(path, "COVMAT"))
+    published = fits.getdata(path, "COVMAT")
+    np.testing.assert_array_equal(kids.covariance, (published + published.T) / 2)
     assert kids.nz.shape == (5, 119) and kids.sigma_e[0] == 0.2696216
     assert len(kids.cut(xi_minus=(4, None)).data) == 225
