@@ -13,6 +13,7 @@ from jaxemu.tracing import namespace
 
 MAX_NODES = 4096  # the map to coefficients is a dense solve
 _MAX_CELLS = 4096
+_DENSE_SHARE = 4  # from one point for this many nodes, tabulating every piece pays
 # The end pieces reach this fraction of the range past the end nodes, so that a node rounded to
 # float32 keeps its second derivative.
 _MARGIN = 1e-5
@@ -51,7 +52,9 @@ class Spline(Stored, kind="spline"):
         """The B-spline coefficients of `values` at the nodes, in the same shape."""
         xp = namespace((self, values))
         columns = xp.moveaxis(values, axis, 0)
-        solved = xp.linalg.solve(self.matrix(self.nodes), columns.reshape(len(self.nodes), -1))
+        solved = xp.linalg.solve(
+            self.matrix(self.nodes), columns.reshape(len(columns), columns[0].size)
+        )
         return xp.moveaxis(solved.reshape(columns.shape), 0, axis)
 
     def resample(self, values: np.ndarray, x: Float[np.ndarray, " m"], axis: int = -1) -> Any:
@@ -71,26 +74,33 @@ class Spline(Stored, kind="spline"):
         self, coefficients: Float[Array, "*batch rows n"], x: Float[Array, "#rows points"]
     ) -> Float[Array, "*batch rows points"]:
         """Each row of coefficients at its own row of `x`, or all of them at the one row."""
-        first, weights = self._local(x)
-        if len(x) == 1:
-            picked = [_take(coefficients, first[0] + i, -1) for i in range(len(weights))]
-        else:
-            flat = coefficients.reshape(*coefficients.shape[:-2], -1)
-            first = first + len(self.nodes) * jnp.arange(len(x))[:, None]
-            picked = [_take(flat, first + i, -1) for i in range(len(weights))]
-        rank = coefficients.ndim
-        return sum(
-            jax.lax.broadcast_to_rank(w, rank) * c for w, c in zip(weights, picked, strict=True)
-        )
+        if _DENSE_SHARE * x.shape[-1] < len(self.nodes):
+            first, weights = self._local(x)
+            terms = (_pick(coefficients[..., None], first + i)[..., 0] for i in range(len(weights)))
+            return sum(_ranked(w, term) * term for w, term in zip(weights, terms, strict=True))
+        # Look-ups dominate the cost. With many points, one each into a table of pieces is least.
+        *powers, start = jnp.unstack(_pick(self._table(coefficients), self._find(x)), axis=-1)
+        return _horner(powers, _ranked(x, start) - start)
+
+    def _table(self, coefficients: Float[Array, "*rows n"]) -> Float[Array, "*rows pieces order+1"]:
+        """Each piece's polynomial, and last its start."""
+        order, count = self.polynomials.shape[-1], len(self.starts) - 2
+        windows = [coefficients[..., i : i + count] for i in range(order)]
+        windows = [jnp.concatenate([w[..., :1], w, w[..., -1:]], axis=-1) for w in windows]
+        columns = [
+            sum(_ranked(self.polynomials[:, power, i], w) * w for i, w in enumerate(windows))
+            for power in range(order)
+        ]
+        return jnp.stack([*columns, jnp.broadcast_to(self.starts, windows[0].shape)], axis=-1)
 
     def _local(self, x: Any) -> tuple[Any, list[Any]]:
         """The index of the first coefficient that each point uses, and the weights from there."""
         piece = self._find(x)
         offset = x - _take(self.starts, piece)
         table = _take(self.polynomials, piece)
-        weights = table[..., -1, :]
-        for power in reversed(range(table.shape[-2] - 1)):
-            weights = weights * offset[..., None] + table[..., power, :]
+        weights = _horner(
+            [table[..., power, :] for power in range(table.shape[-2])], offset[..., None]
+        )
         return _take(self.first, piece), [weights[..., i] for i in range(weights.shape[-1])]
 
     def _find(self, x: Any) -> Any:
@@ -107,9 +117,33 @@ class Spline(Stored, kind="spline"):
         return np if isinstance(x, np.ndarray) and isinstance(self.nodes, np.ndarray) else jnp
 
 
-def _take(table: Any, index: Any, axis: int = 0) -> Any:
-    concrete = isinstance(table, np.ndarray) and not isinstance(index, jax.Array)
-    return (np if concrete else jnp).take(table, index, axis, mode="clip")
+def _take(table: Any, index: Any) -> Any:
+    """Rows of `table`, by indices that are known to be in bounds."""
+    if isinstance(table, np.ndarray) and not isinstance(index, jax.Array):
+        return table[index]
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _pick(
+    table: Float[Array, "*batch rows n width"], index: Int[Array, "#rows points"]
+) -> Float[Array, "*batch rows points width"]:
+    def rows(table: Array) -> Array:
+        if len(index) == 1:
+            return jax.vmap(_take, (0, None))(table, index[0])
+        return jax.vmap(_take)(table, index)
+
+    return jnp.vectorize(rows, signature="(r,n,w)->(r,p,w)")(table)
+
+
+def _horner(powers: Any, x: Any) -> Any:
+    value = powers[-1]
+    for power in powers[-2::-1]:
+        value = value * x + power
+    return value
+
+
+def _ranked(x: Any, like: Array) -> Array:
+    return jax.lax.broadcast_to_rank(x, like.ndim)
 
 
 def _pieces(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -117,7 +151,7 @@ def _pieces(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     from scipy.interpolate import BSpline, make_interp_spline
 
     if len(nodes) == 1:
-        return nodes + np.array([0.0, 1.0]), np.zeros(2, np.int32), np.ones((2, 1, 1))
+        return nodes + np.arange(3.0), np.zeros(3, np.int32), np.ones((3, 1, 1))
     knots, _, degree = make_interp_spline(nodes, nodes, k=min(3, len(nodes) - 1)).tck
     breaks, order = np.unique(knots), degree + 1
     breaks[[0, -1]] += _MARGIN * np.ptp(nodes) * np.array([-1, 1])

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -35,6 +36,20 @@ class Spread(NamedTuple):
         return Prediction.of(mean, self.amplitudes, vectors, own, relative)
 
 
+class _Tables(NamedTuple):
+    """The B-spline coefficients of each layer's mean and basis, its tail and its rest."""
+
+    basis: Float[np.ndarray, "weights rows columns"]
+    tail: Float[np.ndarray, "t rows columns"]
+    rest: Float[np.ndarray, "layers rows columns"]
+
+
+class _FixedAxis(Axis):
+    """An axis that is only ever asked for the points that `matrix` gives."""
+
+    matrix: Float[np.ndarray, "nodes points"] = eqx.field(kw_only=True)
+
+
 class Surface(Stored, kind="surface"):
     """The summed, transformed outputs of `emulators`, at any (t, x).
 
@@ -46,8 +61,7 @@ class Surface(Stored, kind="surface"):
     emulators: tuple[Emulator, ...]
     rows: Axis | None
     columns: Axis | None
-    # B-spline coefficients of each emulator: its mean, its basis, its tail and its rest.
-    tables: tuple[tuple[Float[np.ndarray, "_parts rows columns"], ...], ...]
+    tables: Any  # _Tables, which a file leaves out
 
     @classmethod
     def of(
@@ -60,65 +74,75 @@ class Surface(Stored, kind="surface"):
         return dataclasses.replace(self, tables=())
 
     def restore(self) -> "Surface":
-        return dataclasses.replace(self, tables=tuple(map(self._tables, self.emulators)))
+        layers = self.layers
+        flat = (
+            np.vstack([rows for own in layers for rows in (own.basis.mean, own.basis.vectors)]),
+            np.vstack([own.tail for own in layers]),
+            np.vstack([own.rest for own in layers]),
+        )
+        return dataclasses.replace(self, tables=_Tables(*map(self._coefficients, flat)))
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Those of every emulator, in order."""
+        return [layer for emulator in self.emulators for layer in emulator.layers]
 
     def __call__(
         self, values: Values, t: Float[Array, " rows"], x: Float[Array, "#rows columns"]
     ) -> Float[Array, "rows columns"]:
         mixing = self._mixing(values, t)
         early = len(t) <= _FEW_ROWS and (self.rows is None or self.rows.alignment is None)
-        total: Any = 0.0
-        for emulator, (mean, basis, *_) in zip(self.emulators, self.tables, strict=True):
-            if early:
-                mean, basis = _mix(mixing, mean), _mix(mixing, basis)
-            layers = emulator.layers
-            weights = jnp.concatenate([own.weights(_inputs(own, values)) for own in layers])
-            total += mean[0] + matmul(weights, basis.reshape(len(basis), -1)).reshape(mean[0].shape)
+        weights = [
+            w for own in self.layers for w in (jnp.ones(1), own.weights(_inputs(own, values)))
+        ]
+        basis = _mix(mixing, self.tables.basis) if early else self.tables.basis
+        total = matmul(jnp.concatenate(weights), basis.reshape(len(basis), -1))
+        total = total.reshape(basis.shape[1:])
         return self._across(values, total if early else _mix(mixing, total), x)
 
     def spread(
         self, values: Values, t: Float[Array, " rows"], x: Float[Array, "#rows columns"]
     ) -> Spread:
-        """The error of a call. Those of the emulators are independent of each other."""
-        amplitudes, vectors = [], []
-        for emulator, (_, basis, tail, _) in zip(self.emulators, self.tables, strict=True):
-            for layer in emulator.layers:
-                amplitudes.append(
-                    layer.amplitudes(_inputs(layer, values))[: len(layer.basis.vectors)]
-                )
-            amplitudes.append(jnp.ones(len(tail)))
-            vectors += [basis, tail]
-        stacked = jnp.concatenate([*(table[3] for table in self.tables), *vectors])
-        stacked = self._across(values, _mix(self._mixing(values, t), stacked), x)
-        rests, count = stacked[: len(self.tables)], len(self.tables)
+        """The error of a call. Those of the layers are independent of each other."""
+        (basis, tail, rest), amplitudes, vectors, start = self.tables, [], [], 0
+        for layer in self.layers:
+            count = len(layer.basis.vectors)
+            amplitudes.append(layer.amplitudes(_inputs(layer, values))[:count])
+            vectors.append(basis[start + 1 : start + 1 + count])
+            start += 1 + count
+        stacked = _mix(self._mixing(values, t), jnp.concatenate([rest, *vectors, tail]))
+        rests, modes = jnp.split(self._across(values, stacked, x), [len(rest)])
         independent = jnp.sqrt((rests**2).sum(0) + 1e-30)
-        return Spread(jnp.concatenate(amplitudes), stacked[count:], independent)
+        return Spread(jnp.concatenate([*amplitudes, jnp.ones(len(tail))]), modes, independent)
 
     def first(self, count: int) -> "Surface":
         """The sum of the first `count` emulators."""
-        return Surface(self.emulators[:count], self.rows, self.columns, self.tables[:count])
+        fewer = dataclasses.replace(self, emulators=self.emulators[:count])
+        sizes = np.sum([(1 + len(own.basis.vectors), len(own.tail), 1) for own in fewer.layers], 0)
+        tables = _Tables(*(table[:size] for table, size in zip(self.tables, sizes, strict=True)))
+        return dataclasses.replace(fewer, tables=tables)
 
-    def at_rows(self, t: Float[np.ndarray, " rows"]) -> "Surface":
-        """The same function, faster, for these `t` alone. It is not for saving."""
-        if (
-            self.rows is None
-            or self.rows.alignment is not None
-            or len(t) > len(self.rows.spline.nodes)
-        ):
-            return self
-        mixing = self.rows.spline.matrix(t)
-        tables = tuple(tuple(mixing @ table for table in own) for own in self.tables)
-        return Surface(self.emulators, None, self.columns, tables)
+    def at(
+        self, t: Float[np.ndarray, " rows"] | None, x: Float[np.ndarray, " x"] | None
+    ) -> "Surface":
+        """The same function, faster, for these t or x alone. It is not for saving."""
+        surface, rows, columns = self, self.rows, self.columns
+        if t is not None and rows and not rows.alignment and len(t) <= len(rows.spline.nodes):
+            mixing = rows.spline.matrix(t)
+            tables = _Tables(*(mixing @ table for table in self.tables))
+            surface = dataclasses.replace(surface, rows=None, tables=tables)
+        if x is not None and columns and not columns.alignment:
+            surface = dataclasses.replace(
+                surface, columns=_FixedAxis(columns.spline, matrix=columns.spline.matrix(x).T)
+            )
+        return surface
 
-    def _tables(self, emulator: Emulator) -> tuple[np.ndarray, ...]:
-        basis, layers = emulator.basis, emulator.layers
-        tail = np.vstack([layer.tail for layer in layers])
-        rest = np.hypot.reduce([layer.rest for layer in layers])
-        table = np.vstack([basis.mean, basis.vectors, tail, rest], dtype=float)
-        table = table.reshape(len(table), -1, *(emulator.shape[-1:] or (1,)))
+    def _coefficients(self, flat: Float[np.ndarray, "parts outputs"]) -> np.ndarray:
+        columns = (self.emulators[0].shape or (1,))[-1]
+        table = flat.reshape(len(flat), flat.shape[1] // columns, columns)
         for index, axis in ((1, self.rows), (2, self.columns)):
             table = table if axis is None else axis.spline.coefficients(table, index)
-        return tuple(np.split(np.ascontiguousarray(table), [1, 1 + len(basis.vectors), -1]))
+        return np.ascontiguousarray(table)
 
     def _mixing(self, values: Values, t: Array) -> Array | None:
         return None if self.rows is None else self.rows.spline.matrix(self.rows.place(values, t))
@@ -126,6 +150,8 @@ class Surface(Stored, kind="surface"):
     def _across(self, values: Values, coefficients: Array, x: Array) -> Array:
         if self.columns is None:
             return coefficients
+        if isinstance(self.columns, _FixedAxis):
+            return matmul(coefficients, self.columns.matrix)
         return self.columns.spline(coefficients, self.columns.place(values, x))
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxemu.chunks import over_rows
 from jaxemu.cosmo.power_parameters import PowerParameters
 from jaxemu.cosmo.power_terms import UNITS, Factor, Query, Term, check_axis, within
-from jaxemu.cosmo.tails import K_LIMITS, Z_LIMITS, Tails
+from jaxemu.cosmo.tails import K_LIMITS, Z_LIMITS, Tails, shipped_tails
 from jaxemu.emulator import Emulator
 from jaxemu.io.stored import Stored
 from jaxemu.model import Model, call
@@ -120,8 +120,7 @@ class PowerFunction(Model):
         constant = not self.factors and all(_covers(term, k, z, units) for term in terms)
         if constant and len(terms) == 1 and (emulator := _on_points(terms[0], k, z)):
             return FixedGrid(self.parameters, emulator, (), None, self.spare_names(linear))
-        if all(within(z, term.z_range).all() for term in terms):
-            terms = tuple(term.at_redshifts(z.ravel()) for term in terms)
+        terms = tuple(term.at(k, z, units) for term in terms)
         factors, tails = () if linear else self.factors, None if constant else self.tails
         function = PowerFunction(self.parameters, terms, factors=factors, tails=tails)
         return FixedGrid(self.parameters, function, (k, z), units, self.spare_names(linear))
@@ -132,7 +131,7 @@ class PowerFunction(Model):
             self.parameters.require(("omega_m", "omega_b", "h", "n_s"), "Extending a spectrum")
             if not self.parameters.knows("A_s"):
                 self.parameters.require(["sigma_8"], "Extending a spectrum")
-        return self if self.tails else dataclasses.replace(self, tails=Tails())
+        return self if self.tails else dataclasses.replace(self, tails=shipped_tails())
 
     def stack(self, params: Parameters) -> Float[Any, "*batch d"]:
         """The free parameters as one array, after defaults, conversions and the range check."""
@@ -271,14 +270,15 @@ def _with_request(function: Any, request: Request) -> Any:
 
 def _query(model: PowerFunction, row: Array, k: Array, z: Array, request: Request) -> Query:
     rows = k if request.paired else k.reshape(1, k.size)
-    return Query(model.parameters.values(row), rows, z.ravel(), request.units)
+    return Query(
+        model.parameters.values(row * model.space.guard(row)), rows, z.ravel(), request.units
+    )
 
 
 def _value(model: PowerFunction, row: Array, k: Array, z: Array, request: Request) -> Array:
-    row = row * model.space.guard(row)
-    query, cosmology = _query(model, row, k, z, request), partial(model.parameters.cosmology, row)
+    query = _query(model, row, k, z, request)
     logs = [
-        term.extended_log(query, model.tails, cosmology) if model.tails else term.log(query)
+        term.extended_log(query, model.tails) if model.tails else term.log(query)
         for term in _terms(model, request)
     ]
     logs += [] if request.linear else [factor.log(query) for factor in model.factors]
@@ -292,7 +292,7 @@ def _values(model: PowerFunction, theta: Array, k: Array, z: Array, request: Req
 def _prediction(
     model: PowerFunction, row: Array, k: Array, z: Array, request: Request
 ) -> Prediction:
-    query = _query(model, row * model.space.guard(row), k, z, request)
+    query = _query(model, row, k, z, request)
     spreads = [term.spread(query, model.tails is not None) for term in _terms(model, request)]
     return combined(spreads).around(_value(model, row, k, z, request), relative=True)
 

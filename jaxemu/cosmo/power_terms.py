@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxemu.cosmo.parameters import Cosmology
 from jaxemu.cosmo.tails import K_LIMITS, LN_K_REACH, TIME_REACH, Z_LIMITS, Tails, come_to_rest
 from jaxemu.io.stored import Stored
 from jaxemu.space import Space
@@ -56,25 +55,25 @@ class Term(Stored, kind="power-term"):
         value = self.surface(query.values, *self._coordinates(query)) + self._volume(query)
         return value * self._guard(query, self.k_range, self.z_range)
 
-    def extended_log(
-        self, query: Query, tails: Tails, cosmology: Callable[[], Cosmology]
-    ) -> Float[Array, "nz nk"]:
+    def extended_log(self, query: Query, tails: Tails) -> Float[Array, "nz nk"]:
         """The term everywhere. Beyond its range a factor levels off, and a spectrum has tails."""
         asked, rest = self._coordinates(query), self._coordinates(query, at_rest=True)
         value = self.surface(query.values, *rest) + self._volume(query)
         if self.role != "baryons":
             ln_h = jnp.log(query.values["h"]) if self.units == "h/Mpc" else 0.0
             start, end = ((time, ln_k + ln_h) for time, ln_k in (rest, asked))
-            value += tails.change(cosmology(), self.role == "nonlinear", start, end)
+            value += tails.change(query.values, self.role == "nonlinear", start, end)
         return value * self._guard(query, K_LIMITS, Z_LIMITS)
 
     def spread(self, query: Query, extended: bool) -> Spread:
         """The error of the term; in the tails, that of the nearest edge."""
         return self.surface.spread(query.values, *self._coordinates(query, extended))
 
-    def at_redshifts(self, z: Float[np.ndarray, " nz"]) -> "Term":
-        """The same term, faster, for these redshifts inside its range alone."""
-        return dataclasses.replace(self, surface=self.surface.at_rows(np.log1p(z)))
+    def at(self, k: np.ndarray, z: np.ndarray, units: str) -> "Term":
+        """The same term, faster, for these points alone. What lies in a tail stays general."""
+        time = np.log1p(z.ravel()) if within(z, self.z_range).all() else None
+        ln_k = np.log(k.ravel()) if units == self.units and within(k, self.k_range).all() else None
+        return dataclasses.replace(self, surface=self.surface.at(time, ln_k))
 
     def _coordinates(self, query: Query, at_rest: bool = False) -> tuple[Array, Array]:
         time, ln_k = jnp.log1p(query.z), jnp.log(query.k * query.k_unit(self.units))

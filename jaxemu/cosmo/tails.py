@@ -3,73 +3,67 @@
 With G the logarithm of that guide, ln P(x) = model(s) + G(x) - G(s). Inside the range s is x.
 Outside, s comes smoothly to rest, so the value and the slope are continuous at the edge, and far
 from it the spectrum is a constant multiple of the guide.
+
+The guide is itself emulated, by scripts/build_tails.py: the gradient of the formulae takes many
+times longer to compile and to run.
 """
 
-import jax
+from functools import cache
+from pathlib import Path
+
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from jaxemu.cosmo.approximate import Recipe, linear_spectra, with_halofit
+from jaxemu.cosmo.approximate import sigma
 from jaxemu.cosmo.background import MAX_REDSHIFT
 from jaxemu.cosmo.parameters import Cosmology
-from jaxemu.io.stored import Stored
-from jaxemu.precision import matmul
-from jaxemu.spline import Spline
+from jaxemu.io.archive import read_archive
+from jaxemu.io.stored import decode
+from jaxemu.model import Model
+from jaxemu.surface import Surface, Values
 
+FILE = Path(__file__).with_name("tails.npz")
 K_LIMITS = (1e-9, 1e9)
 Z_LIMITS = (0.0, MAX_REDSHIFT)
 # How far past its edge the model's own slope still counts, in ln k and in ln(1 + z).
 LN_K_REACH = 0.1
 TIME_REACH = 0.05
 
-# The guide is tabulated here, and is a power law in k and 1 + z beyond.
-_LN_K_NODES = np.linspace(np.log(1e-5), np.log(1e5), 56)
-_TIME_NODES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.8, 2.1, 2.4, 2.75, 3.2, 3.8, 4.6, 5.8, 7.4)
-_HALOFIT_NODES = 11  # to z = 15; earlier, Halofit is far from its calibration
 
+class Tails(Model, kind="tails"):
+    """The guide in ln(1 + z) and ln k, up to a constant: a linear spectrum, and its boost."""
 
-class Tails(Stored, kind="tails"):
-    """The guide's grid. On it the fitting formulae cost the same for any number of points."""
-
-    rows: Spline
-    columns: Spline
-    row_inverse: Float[np.ndarray, "rows rows"]  # from values to spline coefficients
-    column_inverse: Float[np.ndarray, "columns columns"]
-
-    def __init__(self) -> None:
-        self.rows, self.columns = Spline(np.array(_TIME_NODES)), Spline(_LN_K_NODES)
-        self.row_inverse = self.rows.coefficients(np.eye(len(_TIME_NODES)), 0)
-        self.column_inverse = self.columns.coefficients(np.eye(len(_LN_K_NODES)), 1)
+    guide: Surface
 
     def change(
-        self,
-        cosmology: Cosmology,
-        nonlinear: bool,
-        start: tuple[Array, Array],
-        end: tuple[Array, Array],
+        self, values: Values, nonlinear: bool, start: tuple[Array, Array], end: tuple[Array, Array]
     ) -> Float[Array, "nz nk"]:
         """G(end) - G(start), for pairs of ln(1 + z) and rows of ln k in 1/Mpc."""
-        table = _guide(cosmology, self.columns.nodes[None], self.rows.nodes, nonlinear)
-        coefficients = matmul(matmul(self.row_inverse, table), self.column_inverse)
+        guide = self.guide if nonlinear else self.guide.first(1)
+        space = guide.emulators[-1].space
+        # A cosmology beyond even this wide box takes the shape of the nearest one in it.
+        inputs = {
+            name: jnp.clip(_input(values, name), limits.low, limits.high)
+            for name, limits in zip(space.names, space.ranges, strict=True)
+        }
+        (nz,), nk = end[0].shape, end[1].shape[1]
+        rows = jnp.concatenate([jnp.broadcast_to(ln_k, (nz, nk)) for _, ln_k in (end, start)])
+        both = guide(inputs, jnp.concatenate([end[0], start[0]]), rows)
+        return both[:nz] - both[nz:]
 
-        def guide(time: Array, ln_k: Array) -> Array:
-            return self.columns(matmul(self.rows.matrix(time), coefficients), ln_k)
 
-        return guide(*end) - guide(*start)
+@cache
+def shipped_tails() -> Tails:
+    """The guides that every extended model shares."""
+    header, arrays = read_archive(FILE)
+    return decode(header["model"], arrays)
 
 
-def _guide(cosmology: Cosmology, ln_k: Array, time: Array, nonlinear: bool) -> Array:
-    k, z, recipe = jnp.exp(ln_k), jnp.expm1(time), Recipe(wiggles=False, nonlinear=nonlinear)
-    linear = linear_spectra(cosmology, k, z, recipe)
-    table = jnp.log(linear.total) - 3 * ln_k
-    if not nonlinear:
-        return table
-    late, z = jax.tree.map(lambda rows: rows[:_HALOFIT_NODES], (linear, z))
-    boost = jnp.log(with_halofit(cosmology, k, z, late, recipe)) - jnp.log(late.total)
-    # The first nonlinear correction falls as the square of the scale factor.
-    fading = jnp.exp(-2 * (time[_HALOFIT_NODES:, None] - time[_HALOFIT_NODES - 1]))
-    return table + jnp.concatenate([boost, fading * boost[-1:]])
+def _input(values: Values, name: str) -> Array:
+    if name == "sigma_8" and name not in values:
+        names = ("omega_m", "omega_b", "omega_nu", "h", "n_s", "A_s", "w_0", "w_a")
+        return sigma(Cosmology(**{n: values[n] for n in names}), 8 / values["h"], wiggles=False)
+    return values[name]
 
 
 def come_to_rest(x: Array, low: float, high: float, reach: float) -> Array:
