@@ -16,6 +16,7 @@ _HOMES = {
     "load": "loading",
 } | dict.fromkeys(
     [
+        "adapters",
         "analysis",
         "basis",
         "batch",

@@ -13,7 +13,7 @@ SHIPPED = Path(__file__).parent / "cosmo" / "models"
 # Importing a kind's module declares its parts.
 _MODULES = {
     "emulator": "jaxemu.emulator",
-    "composite": "jaxemu.parts",
+    "composite": "jaxemu.composite",
     "baryon-factor": "jaxemu.cosmo.power",
     "power-spectrum": "jaxemu.cosmo.power",
     "covariance": "jaxemu.covariance",

@@ -12,7 +12,10 @@ def progress(label: str, total: int, show: bool = True) -> Iterator[Callable[[in
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    watched = console.is_terminal or console.is_jupyter
-    with Progress(console=console, transient=True, disable=not (show and watched)) as bar:
+    with Progress(
+        console=console,
+        transient=True,
+        disable=not (show and console.is_terminal and not console.is_jupyter),
+    ) as bar:
         task = bar.add_task(escape(label), total=total)
         yield lambda steps: bar.advance(task, steps)

@@ -67,6 +67,11 @@ class Range:
         if self.power != 1 and not self.excludes_zero:
             raise ValueError(f"the transform {transform!r} needs limits that exclude zero")
 
+    def label(self, name: str) -> str:
+        """The quantity that is limited, if this is the range of the parameter `name`."""
+        terms = [other if factor == 1 else f"{factor:g} {other}" for other, factor in self.plus]
+        return " + ".join([*terms, name])
+
     @property
     def power(self) -> float:
         """The transform as a Box-Cox power, which is 0 for the logarithm."""
@@ -258,11 +263,10 @@ class Space:
         finite = np.isfinite(theta)
         *row, column = np.argwhere(~(within if finite.all() else finite))[0].tolist()
         limits = self.ranges[column]
-        terms = [name if factor == 1 else f"{factor:g} {name}" for name, factor in limits.plus]
         value = (self._shifted(theta, 1) if finite.all() else theta)[(*row, column)]
         place = f" (row {', '.join(map(str, row))})" if row else ""
         raise ValueError(
-            f"{' + '.join([*terms, self.names[column]])} = {value:.7g}{place} is outside the "
+            f"{limits.label(self.names[column])} = {value:.7g}{place} is outside the "
             f"range [{limits.low:.7g}, {limits.high:.7g}]. {limits.hint}".strip()
         )
 
@@ -301,8 +305,9 @@ class Space:
 
 def unknown_name(name: Any, known: Sequence[str]) -> str:
     """The message for a parameter that a model does not have, with the nearest one that it has."""
-    nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5)
-    advice = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    folded = {other.casefold(): other for other in known}
+    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.5)
+    advice = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     return f"Unknown parameter {name!r}.{advice} The parameters are {', '.join(known)}."
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from jaxemu.basis import Basis, dual_vectors, principal_components
 from jaxemu.gp import GaussianProcess, default, paper
 from jaxemu.gp.estimate import Estimate, Training
+from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.process import spans
 from jaxemu.gp.recipe import Recipe
 from jaxemu.gp.uncertainty import Uncertainty
@@ -48,7 +49,7 @@ def fit_layer(
         data = paper.Data.of(training, target.shape[1], len(theta) * power[count:].sum())
         estimate = paper.estimate(data, recipe.method == "hmc", recipe.seed, show)
     else:
-        estimate = default.estimate(training, _bend_priors(space, unit), recipe, show)
+        estimate = default.estimate(training, _bend_priors(space, training), recipe, show)
     return _assemble(space, full, weights, weight_noise, unit, estimate, recipe)
 
 
@@ -65,18 +66,20 @@ def _candidates(power: np.ndarray, noise: np.ndarray, recipe: Recipe) -> int:
     return min(1 + int(above_noise.max(initial=0)), MAX_NOISY_COMPONENTS)
 
 
-def _bend_priors(space: Space, unit: np.ndarray) -> default.Bends:
-    """Inputs of one sign start logarithmic, unless the design spans decades evenly."""
-    centre, width = np.zeros((2, len(space.names)))
-    for i, limits in enumerate(space.ranges):
-        if limits.transform is not None:
-            continue
-        log = np.log(limits.high / limits.low) if limits.excludes_zero else 0.0
-        middle = np.median(unit[:, i])
-        evenly_linear = abs(middle - 0.5) < abs(middle - 1 / (1 + np.exp(log / 2)))
-        centre[i] = 0.0 if abs(log) > 2 and evenly_linear else log
-        width[i] = np.hypot(0.3, log / 2) if limits.excludes_zero else 1.0
-    return default.Bends(centre, width)
+def _bend_priors(space: Space, training: Training) -> default.Bends:
+    """Inputs of one sign start logarithmic, or over a wide range whichever is nearer a plane."""
+    free = np.array([limits.transform is None for limits in space.ranges])
+    log = np.array([np.log(r.high / r.low) if r.excludes_zero else 0.0 for r in space.ranges])
+    response, centre = training.weights * np.sqrt(training.power), log * free
+
+    def misfit(bend: np.ndarray) -> float:
+        x = InputMap.bending(bend).of_runs(training.unit)
+        plane = np.c_[np.ones(len(x)), x]
+        return ((plane @ np.linalg.lstsq(plane, response)[0] - response) ** 2).sum()
+
+    for wide in np.flatnonzero(abs(centre) > 1):
+        centre = min(centre, centre * (np.arange(len(centre)) != wide), key=misfit)
+    return default.Bends(centre, free * np.where(log == 0, 1.0, np.hypot(0.3, log / 2)))
 
 
 def _assemble(
@@ -124,7 +127,7 @@ def _assemble(
 def _optimism(runs: int, features: int, sampled: bool) -> float:
     """How far leave-one-out understates the variance, since its runs also chose the kernel.
 
-    The factor was set on held-out runs of eight problems (docs/method.md). The spread of sampled
+    The factor was set on held-out runs of nine problems (docs/method.md). The spread of sampled
     hyperparameters makes up for a part of it.
     """
-    return 1.2 + (1.2 if sampled else 2.2) * (features + 4) / runs
+    return 1.3 + (1.2 if sampled else 2.2) * (features + 4) / runs

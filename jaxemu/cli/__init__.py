@@ -9,8 +9,10 @@ from typing import Any
 import typer
 
 from jaxemu.cli.common import say
+from jaxemu.cli.demo import demo
 from jaxemu.cli.design import design
 from jaxemu.cli.fit import fit
+from jaxemu.cli.info import info
 from jaxemu.cli.plan import plan
 from jaxemu.cli.predict import predict
 from jaxemu.cli.run import run
@@ -24,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (design, run, fit, validate, predict, plan):
+for command in (demo, design, run, fit, validate, predict, plan, info):
     app.command()(command)
 
 

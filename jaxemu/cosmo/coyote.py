@@ -1,8 +1,12 @@
 """The cosmologies of Heitmann et al. (2009), with columns in the order of `SPACE.names`."""
 
+from pathlib import Path
+
 import numpy as np
 
 from jaxemu.space import Space
+
+SPECTRA_FILE = Path(__file__).parent / "data" / "coyote_halofit.npz"
 
 # Eq. 8
 SPACE = Space(
@@ -74,3 +78,9 @@ TESTS = np.array(
         [0.1214, 0.0228, 1.0043, -0.9418, 0.7555],
     ]
 )
+
+
+def spectra() -> tuple[np.ndarray, ...]:
+    """k in 1/Mpc, z, and CAMB's Halofit spectra (run, z, k) in Mpc^3 of `DESIGN` and of `TESTS`."""
+    with np.load(SPECTRA_FILE) as data:
+        return tuple(data[name].astype(float) for name in ("k", "z", "design", "tests"))

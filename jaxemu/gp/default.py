@@ -4,6 +4,7 @@ Priors are wide normals in the logarithms. A term that the data do not need, suc
 parameter's length scale, then fades out by itself.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxemu.gp import hmc
 from jaxemu.gp.algebra import log_marginal_likelihood
 from jaxemu.gp.estimate import Estimate, Training, thinned
-from jaxemu.gp.grouping import first_groups, prune
+from jaxemu.gp.grouping import errors, first_groups, prune
 from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.gp.optimise import Objective, laplace_factor, minimise
@@ -31,6 +32,7 @@ BETA_PRIOR = (-2.0, 3.0)
 VARIANCE_PRIORS = ((3.0, 3.0), (-1.0, 2.0), (-3.0, 3.0), (-8.0, 5.0))
 
 SEARCH_RUNS = 384  # a larger design lends this many of its runs to the search
+THOROUGH_RUNS = 120
 SERIES = 8  # a group's kernel is fitted to its leading components
 KERNEL_TRIAL_GROUPS = 3
 ROUGH_KERNEL_MARGIN = 3.0  # nats for each group tried
@@ -115,7 +117,7 @@ def _padded(training: Training, span: slice, kernel: str, inputs: InputMap) -> _
 def _starting_inputs(training: Training, bends: Bends) -> InputMap:
     """The prior's bends, and the direction along which a linear fit changes most."""
     dimensions = training.unit.shape[1]
-    x = InputMap(bends.centre, np.zeros((dimensions, 0))).of_runs(training.unit)
+    x = InputMap.bending(bends.centre).of_runs(training.unit)
     trust = 1 / np.sqrt(1 + training.noise[:, :1])
     response = training.weights * np.sqrt(training.power)
     slopes = np.linalg.lstsq(trust * (x - x.mean(0)), trust * response)[0]
@@ -123,16 +125,28 @@ def _starting_inputs(training: Training, bends: Bends) -> InputMap:
     return InputMap(bends.centre, directions)
 
 
-def _mode(group: _Group) -> tuple[np.ndarray, float]:
-    start = _prior(sum(group.inputs.directions.shape))[0].copy()
-    start[-1] = -4.0  # from a large nugget the search does not mistake noise for structure
-    return minimise(_objective(group), start)
+def _modes(groups: list[_Group]) -> Iterator[tuple[np.ndarray, float]]:
+    """Each group's best mode, and the potential there.
+
+    "Smooth and noisy" and "wiggly and exact" are often separate modes, so the search starts near
+    each. A long design, where that is dear and the modes seldom compete, needs only the second.
+    """
+    centre = _prior(sum(groups[0].inputs.directions.shape))[0]
+    noisy, exact = centre.copy(), centre.copy()
+    noisy[-1], exact[:-4] = -4.0, -0.5
+    previous: list[np.ndarray] = []
+    for group in groups:
+        starts = [exact, noisy, *previous] if len(group.unit) <= THOROUGH_RUNS else [exact]
+        objective = _objective(group)
+        best = min((minimise(objective, start) for start in starts), key=lambda found: found[1])
+        previous = [best[0]]
+        yield best
 
 
 def _choose_kernel(training: Training, groups: list[slice], inputs: InputMap) -> str:
     def cost(kernel: str) -> float:
-        tried = groups[:KERNEL_TRIAL_GROUPS]
-        return float(np.mean([_mode(_padded(training, s, kernel, inputs))[1] for s in tried]))
+        tried = [_padded(training, span, kernel, inputs) for span in groups[:KERNEL_TRIAL_GROUPS]]
+        return float(np.mean([value for _, value in _modes(tried)]))
 
     rough = cost("matern52") + ROUGH_KERNEL_MARGIN < cost("squared_exponential")
     return "matern52" if rough else "squared_exponential"
@@ -165,7 +179,7 @@ def _bend_inputs(
 def _explore(
     groups: list[_Group], modes: np.ndarray, seed: int, show: bool
 ) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
-    """Sample each group, and climb again from its best draw, which may lie by a higher mode."""
+    """Sample each group. Also returns its posterior median, and the mode by its best draw."""
     objectives = [_objective(group) for group in groups]
     targets = [
         hmc.Target(group, mode, laplace_factor(objective, mode))
@@ -173,13 +187,13 @@ def _explore(
     ]
     rounds = int(np.clip(300 / len(groups[0].unit), 1, 6))  # more patience where draws are cheap
     results = hmc.sample(_potential, targets, seed, rounds=rounds, show=show)
-    best = []
-    for objective, mode, chains in zip(objectives, modes, results, strict=True):
-        draw = chains.draws.reshape(-1, len(mode))[chains.potential.argmin()]
-        found, value = minimise(objective, draw)
-        best.append(found if value < objective(mode)[0] else mode)
-    draws = np.stack([thinned(chains.draws) for chains in results], axis=1)
-    return np.array(best), draws, hmc.diagnostics(results)
+    summaries = []
+    for objective, chains in zip(objectives, results, strict=True):
+        draws = chains.draws.reshape(-1, modes.shape[1])
+        found, _ = minimise(objective, draws[chains.potential.argmin()])
+        summaries.append([np.median(draws, axis=0), found])
+    kept = np.stack([thinned(chains.draws) for chains in results], axis=1)
+    return np.array(summaries), kept, hmc.diagnostics(results)
 
 
 def estimate(training: Training, bends: Bends, recipe: Recipe, show: bool) -> Estimate:
@@ -190,23 +204,30 @@ def estimate(training: Training, bends: Bends, recipe: Recipe, show: bool) -> Es
         kernel = recipe.kernel or _choose_kernel(training, first, inputs)
         advance(1)
         groups, modes = [_padded(training, span, kernel, inputs) for span in first], []
-        for group in groups:
-            modes.append(_mode(group)[0])
+        for mode, _ in _modes(groups):
+            modes.append(mode)
             advance(1)
         logs, bend = _bend_inputs(groups, np.array(modes), bends)
     inputs = InputMap(bend, inputs.directions)
 
-    x, weights = inputs.of_runs(training.unit), training.weights
-    predictions = [
-        held_out(kernel, _hyperparameters(row), x, weights, training.noise[:, span.start])[0]
-        for row, span in zip(logs, first, strict=True)
-    ]
-    kept, sizes = prune(
-        training, np.array(predictions), recipe.components is not None, recipe.kernels
-    )
+    x = inputs.of_runs(training.unit)
+
+    def cost(group: int, row: np.ndarray) -> np.ndarray:
+        noise = training.noise[:, first[group].start]
+        held, _ = held_out(kernel, _hyperparameters(row), x, training.weights, noise)
+        return errors(training, held)
+
+    costs = np.array([cost(group, row) for group, row in enumerate(logs)])
+    kept, sizes = prune(training, costs, recipe.components is not None, recipe.kernels)
     if recipe.method == "map":
         return Estimate(inputs, kernel, sizes, _hyperparameters(logs[kept]), None, {})
+
     groups = [groups[i]._replace(inputs=inputs) for i in kept]
-    logs, draws, diagnostics = _explore(groups, logs[kept], recipe.seed, show)
-    hyper, record = _hyperparameters(logs), {"diagnostics": diagnostics}
+    summaries, draws, diagnostics = _explore(groups, logs[kept], recipe.seed, show)
+    # One kernel stands for the posterior: the summary that predicts held-out runs best.
+    chosen = [
+        min([*own, logs[group]], key=lambda row: cost(group, row)[span].sum())
+        for group, span, own in zip(kept, spans(sizes), summaries, strict=True)
+    ]
+    hyper, record = _hyperparameters(np.array(chosen)), {"diagnostics": diagnostics}
     return Estimate(inputs, kernel, sizes, hyper, _hyperparameters(draws), record)

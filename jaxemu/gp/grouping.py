@@ -4,15 +4,17 @@ A prediction costs one exponential for each run and kernel, so kernels are share
 leave-one-out says that little is lost.
 """
 
+import itertools
+
 import numpy as np
 from jaxtyping import Float
 
 from jaxemu.gp.estimate import Training
 
 _STARTS = (0, 1, 2, 3, 4, 6, 9, 14, 24)
-# The share of the leave-one-out squared error that may be given up for speed
-TRUNCATION_LOSS = 0.01
-SHARING_LOSS = 0.04
+# The share of the leave-one-out squared error that one more of each must remove
+KERNEL_PRICE = 0.04
+COMPONENT_PRICE = 0.001
 
 
 def first_groups(training: Training) -> tuple[int, ...]:
@@ -23,41 +25,42 @@ def first_groups(training: Training) -> tuple[int, ...]:
     return tuple(np.diff([*(s for s in _STARTS if s < components), components]).tolist())
 
 
+def errors(training: Training, predictions: Float[np.ndarray, "*kernels n q"]) -> np.ndarray:
+    """Each component's share of the squared error of `predictions` of the weights."""
+    return training.power * ((predictions - training.weights) ** 2 / (1 + training.noise)).mean(-2)
+
+
 def prune(
-    training: Training,
-    predictions: Float[np.ndarray, "groups n q"],
-    keep_all: bool,
-    most: int | None,
+    training: Training, cost: Float[np.ndarray, "kernels q"], keep_all: bool, most: int | None
 ) -> tuple[list[int], tuple[int, ...]]:
-    """The groups whose kernels are kept, and how many components each then serves.
+    """The kernels to use, in order, and how many consecutive components each serves.
 
-    `predictions` are the leave-one-out means of every component under every group's kernel.
+    `cost` holds the leave-one-out `errors` of every component under every first group's kernel.
     """
-    sizes, trust = first_groups(training), 1 / (1 + training.noise)
-    cost = training.power * (trust * (predictions - training.weights) ** 2).mean(1)
-    owner = np.repeat(np.arange(len(sizes)), sizes)
-    modelled = np.cumsum(cost[owner, np.arange(len(owner))])
-    ignored = np.cumsum((training.power * (trust * training.weights**2).mean(0))[::-1])[::-1]
-    total = modelled + np.append(ignored[1:], 0.0)
-    enough = total <= (1 + TRUNCATION_LOSS) * total.min()
-    owner = owner if keep_all else owner[: 1 + enough.argmax()]
-    if not training.noise.any():
-        owner = _share(owner, cost, SHARING_LOSS * total.min(), most or len(sizes))
-    kept, counts = np.unique(owner, return_counts=True)
-    return kept.tolist(), tuple(counts.tolist())
+    if training.noise.any():
+        cost, most = np.where(np.eye(len(cost), dtype=bool), cost, np.inf), None
+    ignored = errors(training, np.zeros_like(training.weights))
+    best = np.minimum(cost.min(0), ignored).sum() + 1e-300
+    unmodelled = np.append(np.cumsum(ignored[::-1])[::-1][1:], 0.0)
+    price = 0.0 if training.noise.any() else KERNEL_PRICE * best
+    while True:
+        totals, owners = _cheapest_assignments(cost + COMPONENT_PRICE * best, price)
+        owner = owners[-1 if keep_all else int(np.argmin(totals + unmodelled))]
+        groups = [(kernel, len(list(run))) for kernel, run in itertools.groupby(owner)]
+        if most is None or len(groups) <= most:
+            return [kernel for kernel, _ in groups], tuple(size for _, size in groups)
+        price *= 1.5
 
 
-def _share(owner: np.ndarray, cost: np.ndarray, allowance: float, most: int) -> np.ndarray:
-    """Hand one group after another to a neighbour's kernel, the cheapest first."""
-
-    def total(owner: np.ndarray) -> float:
-        return cost[owner, np.arange(len(owner))].sum()
-
-    limit = total(owner) + allowance
-    while len(kernels := np.unique(owner)) > 1:
-        pairs = np.r_[np.c_[kernels[1:], kernels[:-1]], np.c_[kernels[:-1], kernels[1:]]]
-        best = min((np.where(owner == old, new, owner) for old, new in pairs), key=total)
-        if total(best) > limit and len(kernels) <= most:
-            break
-        owner = best
-    return owner
+def _cheapest_assignments(cost: np.ndarray, price: float) -> tuple[np.ndarray, list[list[int]]]:
+    """For each number of components, their best kernels if each change of kernel has a price."""
+    running, paths = np.zeros(len(cost)), [list[int]() for _ in cost]
+    totals, owners = [], []
+    for column in cost.T:
+        leader = int(running.argmin())
+        change = running[leader] + price < running
+        paths = [[*paths[leader if new else kernel], kernel] for kernel, new in enumerate(change)]
+        running = np.where(change, running[leader] + price, running) + column
+        totals.append(running.min())
+        owners.append(paths[running.argmin()])
+    return np.array(totals), owners

@@ -20,6 +20,11 @@ class InputMap(Stored, kind="input-map"):
     bend: Float[Array, " d"]
     directions: Float[Array, "d r"]
 
+    @classmethod
+    def bending(cls, bend: Float[np.ndarray, " d"]) -> "InputMap":
+        """The map with these bends and no directions."""
+        return cls(bend, np.zeros((len(bend), 0)))
+
     def __call__(self, unit: Float[Array, "*batch d"]) -> Float[Array, "*batch d+r"]:
         bend = jnp.where(jnp.abs(self.bend) < 1e-9, 1e-9, self.bend)
         x = jnp.log1p(unit * jnp.expm1(bend)) / bend - 0.5

@@ -104,7 +104,7 @@ def estimate(data: Data, sample: bool, seed: int, show: bool) -> Estimate:
         record["diagnostics"] = hmc.diagnostics([chains])
     hyper = jax.device_get(_of_draws(chosen, data))
     return Estimate(
-        InputMap(np.zeros(dimensions), np.zeros((dimensions, 0))),
+        InputMap.bending(np.zeros(dimensions)),
         KERNEL,
         (1,) * len(data.training.power),
         hyper[0],

@@ -38,6 +38,8 @@ class Stored(eqx.Module):
             storable(kind)(cls)
 
     __hash__ = object.__hash__
+    # Equinox would wrap each method in a pytree on every access, which costs more than a call.
+    __getattribute__ = object.__getattribute__
 
     def __eq__(self, other: object) -> bool:
         return self is other

@@ -1,0 +1,106 @@
+"""Predictions for any number of rows, in bounded memory and on every device."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float
+
+from jaxemu.model import float_type
+from jaxemu.progress import progress as progress_bar
+from jaxemu.space import Parameters, as_floats
+
+# The size of one block of results, for each device
+CPU_BYTES = 2**23
+ACCELERATOR_BYTES = 2**29
+_CHECKED_ROWS = 2**16
+_ROWS = PartitionSpec("rows")
+
+
+def predict(model: Any, theta: Parameters, *, out: Any = None, progress: bool = True) -> Any:
+    """`model(theta)` for n rows, as a NumPy array or written into `out`.
+
+    `out` is anything of shape (n, *shape) that takes slices, such as a memory map or an HDF5
+    dataset. See `stream` for the rest.
+    """
+    rows = _checked_rows(model, theta)
+    shape = (len(rows), *_one_result(model, rows).shape[1:])
+    out = np.empty(shape, float_type()) if out is None else out
+    if tuple(out.shape) != shape:
+        raise ValueError(f"`out` must have shape {shape}; it has {tuple(out.shape)}.")
+    start = 0
+    for block in _blocks(model, rows, progress):
+        out[start : start + len(block)] = block
+        start += len(block)
+    return out
+
+
+def stream(model: Any, theta: Parameters, *, progress: bool = True) -> Iterator[np.ndarray]:
+    """The results for consecutive blocks of rows, each block shared among all devices.
+
+    `model` is an emulator, `pk.at(k, z)`, or any JAX function from (rows, d) to one array with
+    those rows. If it has a `space`, every row is checked before any is computed. Under
+    `jax.distributed`, each process passes the same rows and receives all the results.
+    """
+    return _blocks(model, _checked_rows(model, theta), progress)
+
+
+def _checked_rows(model: Any, theta: Any) -> Float[np.ndarray, "n d"]:
+    space = getattr(model, "space", None)
+    if not (isinstance(theta, np.ndarray) and theta.dtype.kind == "f"):  # spare a large copy
+        stack = getattr(model, "stack", None) or (space and space.stack)
+        theta = np.asarray(stack(theta) if stack else as_floats(theta, "Parameters"))
+    if theta.ndim != 2:
+        raise ValueError(f"Parameters must have shape (rows, d); got {theta.shape}.")
+    for start in range(0, len(theta), _CHECKED_ROWS) if space else ():
+        try:
+            space.stack(theta[start : start + _CHECKED_ROWS])  # type: ignore[union-attr]
+        except ValueError as error:
+            raise ValueError(f"Counting from row {start}: {error}" if start else error) from None
+    return theta
+
+
+def _one_result(model: Any, rows: np.ndarray) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(model, jax.ShapeDtypeStruct((1, rows.shape[1]), float_type()))
+
+
+def _blocks(model: Any, rows: np.ndarray, show: bool) -> Iterator[np.ndarray]:
+    sharding, compute = _sharded(model)
+    size = _block_rows(len(rows), _one_result(model, rows), sharding.num_devices)
+
+    def launch(start: int) -> Array:
+        # The last block repeats its last row, so that one compiled program serves them all.
+        block = rows[start : start + size].astype(float_type())
+        block = np.pad(block, ((0, size - len(block)), (0, 0)), mode="edge")
+        return compute(jax.make_array_from_callback(block.shape, sharding, block.__getitem__))
+
+    with progress_bar("Predicting", len(rows), show) as advance:
+        running = launch(0) if len(rows) else None
+        for start in range(0, len(rows), size):
+            # The devices work on the next block while the caller has this one.
+            done, running = running, launch(start + size) if start + size < len(rows) else None
+            block = multihost_utils.process_allgather(done, tiled=True)[: len(rows) - start]
+            yield block
+            advance(len(block))
+
+
+def _block_rows(rows: int, result: jax.ShapeDtypeStruct, devices: int) -> int:
+    """A power of two for each device, so that batches of similar size compile once."""
+    budget = CPU_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_BYTES
+    most = max(1, budget // (max(result.size, 64) * result.dtype.itemsize))
+    needed = math.ceil(math.log2(max(1, rows / devices)))
+    return devices * 2 ** min(needed, int(math.log2(most)))
+
+
+@lru_cache(maxsize=4)
+def _sharded(model: Callable[[Array], Array]) -> tuple[NamedSharding, Callable[[Array], Array]]:
+    mesh = Mesh(np.array(jax.devices()), ("rows",))
+    each = jax.shard_map(
+        lambda rows: model(rows), mesh=mesh, in_specs=_ROWS, out_specs=_ROWS, check_vma=False
+    )
+    return NamedSharding(mesh, _ROWS), jax.jit(each)
