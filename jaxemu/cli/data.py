@@ -189,7 +189,9 @@ class _Columns(Data):
         return order
 
     def each_run(self, names: Sequence[str], ragged: bool = False) -> Any:
-        values = self._table[names[0]] if len(names) == 1 else self._table.columns(names)
+        values = (
+            self._table[names[0]] if len(names) == 1 else np.stack(self._table.each(names), axis=1)
+        )
         values = values if self._order is None else values[self._order]
         if values.shape[:1] != (len(self.theta),):
             raise ValueError(

@@ -62,36 +62,37 @@ class Points:
 
     def __init__(self, model: Any, pairs: Sequence[str], path: Path | None) -> None:
         self.constants = {n: _number(n, v) for n, v in parse_pairs(pairs, "NAME=VALUE").items()}
-        self.names: list[str] = []
+        self.columns: dict[str, np.ndarray] = {}
         self.labels: dict[str, np.ndarray] = {}
-        self.values = np.empty((1, 0))
+        self.count = 1
         if path is not None:
             self._read(Table(path, model.space.names), model.space.names)
         elif not self.constants:
             raise ValueError(f"Give NAME=VALUE for {', '.join(model.space.names)}, or a --table.")
-        if twice := [name for name in self.names if name in self.constants]:
+        if twice := [name for name in self.columns if name in self.constants]:
             raise ValueError(f"{twice[0]} is both in {path} and on the command line.")
 
     def _read(self, table: Table, known: Sequence[str]) -> None:
         """Columns that the model does not know are kept, for it to convert or refuse."""
-        self.names = [name for name in known if name in table] or list(known[:1])
-        rows = table.shape(self.names[0])
-        self.names += [name for name in table.others(known) if table.shape(name) == rows]
-        self.values = table.design(self.names)
+        names = [name for name in known if name in table] or list(known[:1])
+        rows = table.shape(names[0])
+        names += [name for name in table.others(known) if table.shape(name) == rows]
+        self.columns = dict(zip(names, table.columns(names), strict=True))
+        self.count = len(self.columns[names[0]])
+        if not self.count:
+            raise ValueError(f"{table.path} holds no rows.")
         if (label := table.label(known)) is not None and table.shape(label) == rows:
             self.labels = {label or "row": table[label]}
-        if not len(self.values):
-            raise ValueError(f"{table.path} holds no rows.")
 
     def pieces(self, target: Target) -> Iterator[tuple[int, np.ndarray]]:
         """The first row of each piece, and its parameters as the model takes them."""
-        for start in range(0, len(self.values), _CHECKED_ROWS):
-            columns = self.values[start : start + _CHECKED_ROWS].T
+        for start in range(0, self.count, _CHECKED_ROWS):
+            piece = {name: c[start : start + _CHECKED_ROWS] for name, c in self.columns.items()}
             try:
-                theta = target.stack(dict(zip(self.names, columns, strict=True)) | self.constants)
+                theta = target.stack(piece | self.constants)
             except ValueError as error:
-                where = f" (Counting from row {start}.)" if start else ""
-                raise ValueError(f"{error}{where}") from None
+                where = f"Counting from row {start}: " if start else ""
+                raise ValueError(f"{where}{error}") from None
             yield start, np.atleast_2d(theta)
 
 
@@ -112,17 +113,15 @@ def at_each_row(target: Target, points: Points, progress: bool) -> Iterator[Bloc
     """One row for each point, with its parameters. Every point is checked before the first."""
     for _ in points.pieces(target):
         pass
-    taken = [*points.names, *target.axes]
-    names = [f"{name}_predicted" if name in taken else name for name in target.names]
-    with progress_bar("Predicting", len(points.values), progress) as advance:
+    given = points.labels | points.columns
+    names = [f"{name}_predicted" if name in given else name for name in target.names]
+    with progress_bar("Predicting", points.count, progress) as advance:
         for start, theta in points.pieces(target):
             for block in stream(target.function, theta, progress=False):
-                rows = slice(start, start := start + len(block))
-                yield {
-                    **{name: label[rows] for name, label in points.labels.items()},
-                    **dict(zip(points.names, points.values[rows].T, strict=True)),
-                    **dict(zip(names, block.swapaxes(0, 1), strict=True)),
-                }
+                rows = slice(start, start + len(block))
+                results = dict(zip(names, block.swapaxes(0, 1), strict=True))
+                yield {name: column[rows] for name, column in given.items()} | results
+                start = rows.stop
                 advance(len(block))
 
 

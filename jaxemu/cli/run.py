@@ -89,7 +89,7 @@ def run(
             submit = f"Submit with: sbatch --array={jobs.indices} {shlex.quote(str(jobs.script))}"
             say(submit if jobs.runs else "Every run has finished.")
             return
-        options = {"workers": workers, "scheduler": scheduler, "retry": retry}
+        options: dict[str, Any] = {"workers": workers, "scheduler": scheduler, "retry": retry}
         results = campaign.run(simulator, given.space, theta, out, **options)
     finally:
         if (out / "design.npz").exists() and not (out / RANGES_COPY).exists():

@@ -13,9 +13,9 @@ def has_one_emulator(pk: PowerSpectrum) -> bool:
 
 def own_grid(pk: PowerSpectrum) -> tuple[Float[np.ndarray, " nk"], Float[np.ndarray, " nz"]]:
     """The training grid, in `pk.units`; for a sum of parts, an even grid over the same range."""
-    if not has_one_emulator(pk):
+    rows, columns = pk.terms[0].surface.rows, pk.terms[0].surface.columns
+    if not (has_one_emulator(pk) and rows and columns):
         return np.geomspace(*pk.k_range, 200), np.unique(np.linspace(*pk.z_range, 5))
-    surface = pk.terms[0].surface
-    k, z = np.exp(surface.columns.spline.nodes), np.expm1(surface.rows.spline.nodes)
+    k, z = np.exp(columns.spline.nodes), np.expm1(rows.spline.nodes)
     # Rounding undoes the trip through the logarithms, so that z = 0.5 prints as that.
     return k.clip(*pk.k_range), z.round(14).clip(*pk.z_range)

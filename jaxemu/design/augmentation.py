@@ -85,7 +85,7 @@ def _beliefs(emulator: Emulator, candidates: np.ndarray, probes: np.ndarray) -> 
             rows = np.asarray(_posterior(process.kernel, hyper, process.x, noise, points, count))
             white = float(hyper.white(len(process.x)) + np.median(noise))
             parts = rows[:, count:].copy(), rows[:, :count], np.empty((count, 0))
-            beliefs.append(_Belief(*parts, white, power[span].sum()))
+            beliefs.append(_Belief(*parts, white, float(power[span].sum())))
     errors = np.array([belief.importance * abs(belief.among.trace()) for belief in beliefs])
     return [beliefs[i] for i in np.flatnonzero(errors >= _NEGLIGIBLE * errors.max())]
 

@@ -35,6 +35,8 @@ def write_blocks(
     """
     write, rest = writer_for(path), iter(blocks)
     first = next(rest)
+    if twice := set(first) & set(axes or {}):
+        raise ValueError(f"{path} cannot hold two arrays called {twice.pop()}.")
     with atomic_write(path) as file:
         write(file, first, chain([first], rest), axes or {})
 

@@ -54,10 +54,6 @@ class Table:
     def __contains__(self, name: str) -> bool:
         return any(_same(name, entry.name) for entry in self._entries)
 
-    def spelling(self, name: str) -> str:
-        """The name as the file has it."""
-        return self._entries[self._place(name)].name
-
     def __getitem__(self, name: str) -> np.ndarray:
         entry = self._entries[self._place(name)]
         if self._text is not None:
@@ -67,30 +63,30 @@ class Table:
         with naming_failures(self.path):
             return np.asarray(entry.load(), dtype=float)
 
-    def columns(self, names: Sequence[str]) -> Float[np.ndarray, "n len(names) *shape"]:
-        """The named arrays, which must have one shape, side by side."""
+    def each(self, names: Sequence[str]) -> list[np.ndarray]:
+        """The named arrays, which must have one shape. A text file is read once for them all."""
         places = [self._place(name) for name in names]
         if len(set(places)) < len(places):
             raise ValueError(f"{self.path} has one column for two of {', '.join(names)}.")
-        if self._text is not None:
-            return self._text.read(places)
-        shape = self.shape(names[0]) or (1,)
-        stacked = np.empty((shape[0], len(names), *shape[1:]))
-        for i, name in enumerate(names):
+        for name in names:
             if self.shape(name) != self.shape(names[0]):
                 raise ValueError(
                     f"{self.path}: {name} has shape {self.shape(name)}, "
                     f"but {names[0]} has shape {self.shape(names[0])}."
                 )
-            stacked[:, i] = self[name]
-        return stacked
+        if self._text is not None:
+            return list(self._text.read(places).T)
+        return [np.atleast_1d(self[name]) for name in names]
+
+    def columns(self, names: Sequence[str]) -> list[Float[np.ndarray, " n"]]:
+        """Like `each`, for arrays that must hold one number for each run."""
+        if len(self.shape(names[0])) > 1:
+            raise ValueError(f"{self.path}: {names[0]} must hold one number for each run.")
+        return self.each(names)
 
     def design(self, names: Sequence[str]) -> Float[np.ndarray, "n d"]:
-        """The columns of the named parameters."""
-        theta = self.columns(names)
-        if theta.ndim != 2:
-            raise ValueError(f"{self.path}: {names[0]} must hold one number for each run.")
-        return theta
+        """The columns of the named parameters, side by side."""
+        return np.stack(self.columns(names), axis=1)
 
     def label(self, parameters: Sequence[str]) -> str | None:
         """The column that numbers the runs, if there is one."""
@@ -166,7 +162,7 @@ def read_output(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarr
     if not table.names:
         raise ValueError(f"{path} holds no numbers.")
     if all(table.shape(name) == (-1,) for name in table.names):
-        return dict(zip(table.names, table.columns(table.names).T, strict=True))
+        return dict(zip(table.names, table.each(table.names), strict=True))
     return {name: table[name] for name in table.names}
 
 

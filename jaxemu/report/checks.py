@@ -26,15 +26,12 @@ def plot_coverage(validations: Sequence[Validation]) -> Figure:
     return figure
 
 
-def plot_each_run(
-    values: ArrayLike, label: str, suspects: Sequence[int] = (), runs: ArrayLike | None = None
-) -> Figure:
+def plot_each_run(values: ArrayLike, label: str, suspects: np.ndarray, runs: np.ndarray) -> Figure:
     """One number for each run, with the rows in `suspects` in orange."""
     heights = np.asarray(values)
-    numbers = np.arange(len(heights)) if runs is None else np.asarray(runs)
     figure, ((panel,),) = grid(1, 1)
     colours = np.where(np.isin(np.arange(len(heights)), suspects), ORANGE, BLUE)
-    panel.vlines(numbers, 0, heights, colors=colours, linewidth=min(6, 200 / len(heights) + 0.3))
+    panel.vlines(runs, 0, heights, colors=colours, linewidth=min(6, 200 / len(heights) + 0.3))
     panel.set(xlabel="run", ylabel=label, ylim=(0, None))
     panel.xaxis.get_major_locator().set_params(integer=True)
     return figure
