@@ -83,7 +83,7 @@ class Term(Stored, kind="power-term"):
         return time, ln_k
 
     def _volume(self, query: Query) -> Any:
-        return 0.0 if self.role == "baryons" else 3 * jnp.log(1 / query.k_unit(self.units))
+        return 0.0 if self.role == "baryons" else 3 * jnp.log(query.k_unit(self.units))
 
     def _guard(self, query: Query, k_range: Any, z_range: Any) -> Array:
         inside = within(query.k * query.k_unit(self.units), k_range, 2)

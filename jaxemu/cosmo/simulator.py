@@ -18,6 +18,8 @@ Spectrum = Float[np.ndarray, "nz nk"]
 
 PILOT_AMPLITUDE = 2e-9
 NAMES = (*LIMITS, "log10_T_agn")
+K_LIMITS = (5e-5, 200.0)  # CAMB's first wavenumber, and one that takes it minutes
+MAX_REDSHIFTS = 255  # CAMB holds 256, and z = 0 is always among them
 FEEDBACK_LIMITS = (6.5, 9.5)
 MATTER = {"total": "delta_tot", "cold": "delta_nonu"}
 
@@ -68,10 +70,10 @@ class CambSimulator:
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {list(allowed)}.")
         k, z = (np.array(axis, dtype=float, ndmin=1) for axis in (self.k, self.z))
-        if k.ndim > 1 or not k.size or not np.all(np.isfinite(k) & (k >= 5e-5)):
-            raise ValueError("k must be a list of wavenumbers of at least 5e-5 /Mpc.")
-        if z.ndim > 1 or not z.size or not np.all(np.isfinite(z) & (z >= 0)):
-            raise ValueError("z must be a list of redshifts of at least 0.")
+        if k.ndim > 1 or not k.size or not np.all((k >= K_LIMITS[0]) & (k <= K_LIMITS[1])):
+            raise ValueError(f"k must be a list of wavenumbers in {list(K_LIMITS)} /Mpc.")
+        if z.ndim > 1 or not 0 < z.size <= MAX_REDSHIFTS or not np.all((z >= 0) & (z <= 1000)):
+            raise ValueError(f"z must be a list of up to {MAX_REDSHIFTS} redshifts in [0, 1000].")
         object.__setattr__(self, "k", k)
         object.__setattr__(self, "z", z)
 
