@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxemu.chunks import over_rows
 from jaxemu.covariance import gcd
 from jaxemu.covariance.frame import Frame
 from jaxemu.covariance.matrices import finite_array, kept_bins
 from jaxemu.io.stored import Stored
 from jaxemu.model import Model, call
-from jaxemu.precision import matmul
+from jaxemu.precision import einsum, matmul
 from jaxemu.space import Parameters, Space
 
 
@@ -90,10 +91,7 @@ class CovarianceEmulator(Model, kind="covariance"):
         self, residual: Float[ArrayLike, "*batch k"], theta: Parameters
     ) -> Float[Array, " *batch"]:
         """The normalised Gaussian log-density of `residual`, in O(k^2) operations if uncut."""
-        theta, vector = self.space.stack(theta), self._as_vectors(residual)
-        if vector.ndim > 1 and theta.ndim > 1:
-            np.broadcast_shapes(vector.shape[:-1], theta.shape[:-1])
-        return call(_log_prob, self, theta, vector)
+        return call(_log_prob, self, self.space.stack(theta), self._as_vectors(residual))
 
     def whiten(
         self, vectors: Float[ArrayLike, "r k"], theta: Parameters
@@ -115,6 +113,12 @@ class CovarianceEmulator(Model, kind="covariance"):
     def cut(self, keep: Any) -> "CovarianceEmulator":
         """The emulator of C[keep][:, keep]; `keep` is a Boolean mask, a slice or indices."""
         return dataclasses.replace(self, frame=self.frame.cut(kept_bins(keep, self.bins)))
+
+    def __repr__(self) -> str:
+        return (
+            f"CovarianceEmulator({', '.join(self.space.names)} -> {self.bins} bins, "
+            f"{len(self.theta)} design points)"
+        )
 
     def _as_vectors(self, values: Any) -> Any:
         if not isinstance(values, jax.Array):
@@ -138,30 +142,22 @@ def _count(n: Any) -> int:
     return int(n)
 
 
-def _broadcasting(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Let a function of a model and one point take leading axes."""
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        return jnp.vectorize(function, excluded={0}, signature=signature)
-
-    return decorate
-
-
-@_broadcasting("(d)->(k,k)")
 def _matrix(model: CovarianceEmulator, theta: Array) -> Array:
-    return gcd.gram(model._root(theta))
+    return over_rows(lambda point: gcd.gram(model._root(point)), theta)
 
 
-@_broadcasting("(d)->(k,k)")
 def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
     scale = abs(model.frame.root).max(1, keepdims=True)
-    lower = jnp.linalg.qr((model._root(theta) / scale).T, mode="r").T
-    return scale * lower * jnp.sign(jnp.diag(lower))[None]
+
+    def at(point: Array) -> Array:
+        lower = jnp.linalg.qr((model._root(point) / scale).T, mode="r").T
+        return scale * lower * jnp.sign(jnp.diag(lower))[None]
+
+    return over_rows(at, theta)
 
 
-@_broadcasting("(d),(r,k)->(r,p),()")
 def _whiten(model: CovarianceEmulator, theta: Array, vectors: Array) -> tuple[Array, Array]:
-    return model.frame.whiten(model._factors(theta), vectors)
+    return over_rows(lambda point: model.frame.whiten(model._factors(point), vectors), theta)
 
 
 def _precision(model: CovarianceEmulator, theta: Array) -> Array:
@@ -172,15 +168,21 @@ def _log_det(model: CovarianceEmulator, theta: Array) -> Array:
     return _whiten(model, theta, jnp.zeros((1, model.bins)))[1]
 
 
-@_broadcasting("(d),(k)->()")
 def _log_prob(model: CovarianceEmulator, theta: Array, residual: Array) -> Array:
-    white, log_det = model.frame.whiten(model._factors(theta), residual[None])
-    return -0.5 * ((white**2).sum() + log_det + model.bins * math.log(2 * math.pi))
+    def at(point: Array, rows: Array) -> Array:
+        white, log_det = _whiten(model, point, rows.reshape(-1, model.bins))
+        chi2 = (white**2).sum(-1).reshape(rows.shape[:-1])
+        return -0.5 * (chi2 + log_det + model.bins * math.log(2 * math.pi))
+
+    if theta.ndim == 1:  # one set of factors serves every residual
+        return at(theta, residual)
+    batch = jnp.broadcast_shapes(theta.shape[:-1], residual.shape[:-1])
+    pairs = [jnp.broadcast_to(x, (*batch, x.shape[-1])) for x in (theta, residual)]
+    return over_rows(lambda pair: at(*pair), pairs)
 
 
-@_broadcasting("(d),(p)->(k)")
 def _colour(model: CovarianceEmulator, theta: Array, noise: Array) -> Array:
-    return matmul(model._root(theta), noise)
+    return einsum("...kp,n...p->n...k", over_rows(model._root, theta), noise)
 
 
 @cache  # `call` compiles once for each function object
@@ -203,7 +205,9 @@ def _predict(
         std = scale * jnp.sqrt((((draws - mean[None]) / scale[None]) ** 2).mean(0))
         return mean, std, _mean_kl(model, point, roots), draws
 
-    return CovariancePrediction(*jnp.vectorize(at, signature="(d)->(k,k),(k,k),(),(n,k,k)")(theta))
+    # Not vmap: independent batched factorisations can deadlock XLA's CPU threads.
+    parts = jax.lax.map(at, theta.reshape(-1, theta.shape[-1]))
+    return CovariancePrediction._make(x.reshape(theta.shape[:-1] + x.shape[1:]) for x in parts)
 
 
 def _mean_kl(model: CovarianceEmulator, theta: Array, roots: Float[Array, "n k p"]) -> Array:

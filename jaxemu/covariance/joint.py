@@ -60,7 +60,7 @@ def sample_jointly(
     mode, objective = _mode(data)
     factor = block_diag(laplace_factor(objective, mode), np.eye(data.pull.size))
     target = hmc.Target(data, _padded(mode, data), factor)
-    (chains,) = hmc.sample(_potential, [target], seed, draws=500, show=show_progress)
+    (chains,) = hmc.sample(_potential, [target], seed, rounds=3, show=show_progress)
     hyper, alpha = jax.device_get(_of_draws(thinned(chains.draws), data))
     surface = JointSurface(space, problem.mean, problem.vectors, Float64((data.x, hyper, alpha)))
 
@@ -136,24 +136,32 @@ def _modes(centred: np.ndarray, count: int | None) -> tuple[np.ndarray, np.ndarr
 
 
 def _state(parameters: Array, data: _Data) -> tuple[Hyperparameters, Array, Array]:
-    """The hyperparameters, the amplitudes (q, n), and minus the log of their prior and Jacobian.
-
-    Each mode's amplitudes are unit normals, mapped through the Gaussian posterior that the rough
-    likelihood would give. Strong modes and weak ones are then equally easy to sample.
-    """
+    """The hyperparameters, the amplitudes (q, n), and minus the log of their prior and Jacobian."""
     q, n = data.pull.shape
-    blocks, normals = parameters[: -q * n].reshape(q, -1), parameters[-q * n :].reshape(q, n, 1)
+    blocks, normals = parameters[: -q * n].reshape(q, -1), parameters[-q * n :].reshape(q, n)
     ln_lambda, logit = blocks[:, 0], blocks[:, 1:]
     beta = -4 * jnp.log1p(-jnp.exp(jax.nn.log_sigmoid(logit) / B_RHO))
     hyper = Hyperparameters(beta, jnp.exp(-ln_lambda), jnp.zeros((q, 3)), jnp.full(q, _NUGGET))
-    root = prior_root(hyper, data.x)
-    inner = jnp.linalg.cholesky(matmul(root.mT, data.information[..., None] * root) + jnp.eye(n))
-    half = solve_triangular(inner, matmul(root.mT, data.pull[..., None]), lower=True)
+    # One mode at a time: `hmc.sample` cannot take batched factorisations.
+    by_mode = hyper, data.information, data.pull, normals
+    amplitudes, costs = jax.lax.map(lambda mode: _amplitudes(data.x, *mode), by_mode)
+    log_prior = (A_W * ln_lambda - B_W * jnp.exp(ln_lambda)).sum()  # Eq. 3.16
+    log_prior += (jax.nn.log_sigmoid(logit) + jax.nn.log_sigmoid(-logit)).sum()  # Eq. 3.17
+    return hyper, amplitudes, costs.sum() - log_prior
+
+
+def _amplitudes(
+    x: Any, hyper: Hyperparameters, information: Array, pull: Array, normals: Array
+) -> tuple[Array, Array]:
+    """Unit normals, mapped through the Gaussian posterior that the rough likelihood would give.
+
+    Strong modes and weak ones are then equally easy to sample.
+    """
+    root = prior_root(hyper, x)
+    inner = jnp.linalg.cholesky(matmul(root.T, information[:, None] * root) + jnp.eye(len(x)))
+    half = solve_triangular(inner, matmul(pull, root), lower=True)
     white = solve_triangular(inner, half + normals, lower=True, trans="T")
-    cost = (white**2).sum() / 2 + jnp.log(jnp.diagonal(inner, axis1=1, axis2=2)).sum()
-    cost -= (A_W * ln_lambda - B_W * jnp.exp(ln_lambda)).sum()  # Eq. 3.16
-    cost -= (jax.nn.log_sigmoid(logit) + jax.nn.log_sigmoid(-logit)).sum()  # Eq. 3.17
-    return hyper, matmul(root, white)[..., 0], cost
+    return matmul(root, white), (white**2).sum() / 2 + jnp.log(jnp.diag(inner)).sum()
 
 
 def _log_likelihood(amplitudes: Float[Array, "q n"], data: _Data) -> Array:

@@ -67,8 +67,11 @@ def _regress(
         earlier, target = correlation[:j, :j], correlation[j, :j]
         prior = np.sqrt(scales.lag[j - 1 :: -1] * scales.row[j])
         signal = np.minimum(prior * np.sqrt(count / scales.left[j]), 1e6)
-        factor = lapack.dpotrf(earlier * np.outer(signal, signal) + np.eye(j), lower=1)[0]
-        inverse = lapack.dtrtri(factor, lower=1)[0]
+        system = np.multiply(earlier.T, signal, order="F")  # which LAPACK can overwrite
+        system *= signal[:, None]
+        system.flat[:: j + 1] += 1
+        factor = lapack.dpotrf(system, lower=1, overwrite_a=1)[0]
+        inverse = lapack.dtrtri(factor, lower=1, overwrite_c=1)[0]
         row = phi[j, :j] = signal * (inverse @ (signal * target) @ inverse)
         used[j, :j] = np.maximum(1 - np.einsum("ab,ab->b", inverse, inverse), 0)
         left[j] = (1 + row @ (earlier @ row - 2 * target)) * count / _free(count, used[j].sum())
@@ -77,7 +80,7 @@ def _regress(
                 f"Bin {j} is a linear combination of earlier bins in every realization, so the "
                 "covariance is singular: drop it."
             )
-        spreads.append(inverse * prior)
+        spreads.append(np.multiply(inverse, prior, out=inverse))
     return phi, used, left, spreads
 
 

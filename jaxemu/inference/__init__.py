@@ -4,9 +4,9 @@ from jaxemu.inference.chain import Chain
 from jaxemu.inference.corner import corner
 from jaxemu.inference.forecast import Forecast, fisher
 from jaxemu.inference.likelihood import Likelihood
-from jaxemu.inference.optimize import Optimum, maximize
+from jaxemu.inference.optimize import ConvergenceWarning, Optimum, maximize
 from jaxemu.inference.posterior import Posterior
-from jaxemu.inference.sampling import ConvergenceWarning, sample
+from jaxemu.inference.sampling import sample
 
 __all__ = [
     "Chain",

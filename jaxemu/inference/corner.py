@@ -56,7 +56,8 @@ def corner(
                 mark(truth[name], color="0.3", linewidth=0.8, linestyle="--")
         _label(axes, x if row == len(names) - 1 else "", y if row and not column else "")
     if any(chains):
-        legend = figure.legend(figure.axes[0].lines[: len(chains)], list(chains), frameon=False)
+        lines = figure.axes[0].lines[: len(chains)]
+        legend = figure.legend(lines, list(chains), frameon=False, fontsize="small")
         for text in legend.get_texts():
             text.set_parse_math(False)
     return figure

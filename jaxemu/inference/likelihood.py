@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from jaxemu.chunks import over_rows
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.matrices import finite_array, kept_bins, positive_definite
 from jaxemu.inference.noise import (
@@ -181,10 +182,8 @@ def _is_part(node: Any) -> bool:
 
 
 def _evaluate(likelihood: Likelihood, params: Named) -> tuple[Array, Array]:
-    def at(*values: Array) -> tuple[Array, Array]:
-        return likelihood.at(dict(zip(params, values, strict=True)))
-
-    return jnp.vectorize(at)(*params.values())
+    theta = jnp.stack(jnp.broadcast_arrays(*params.values()), axis=-1, dtype=float)
+    return over_rows(lambda row: likelihood.at(dict(zip(params, row, strict=True))), theta)
 
 
 def _root(likelihood: Likelihood, params: Named) -> Float[Array, "k k+r"]:

@@ -4,6 +4,7 @@ The model is compiled once, as a value and a gradient. The line search and the c
 host-side loops over that one function, since each traced copy of a model costs seconds to compile.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,16 +15,27 @@ from jaxtyping import Array, Float
 
 from jaxemu.inference.noise import Named
 from jaxemu.inference.posterior import Posterior
-from jaxemu.model import call, float_type
+from jaxemu.model import call
 
 _CANDIDATES = 64
-_MEMORY = 30
-_MAX_STEPS = 1000
-_MAX_MOVE = 2.0  # beyond a few units, the map to a bounded parameter is flat
+_STEPS = 100
+_ROUNDS = 50
+_TOLERANCE = 1e-3
 _NEGLIGIBLE_PEAK = 10.0  # nats below the highest
 
 Vector = Float[np.ndarray, " d"]
 Objective = Callable[[Vector], tuple[float, Vector]]
+
+
+class ConvergenceWarning(UserWarning):
+    """A search or a chain should not be trusted as it is."""
+
+
+class _Peak(NamedTuple):
+    value: float
+    position: Vector
+    scale: Float[np.ndarray, "d d"]
+    settled: bool
 
 
 class Optimum(NamedTuple):
@@ -66,18 +78,19 @@ def find_peaks(
     """Climb from several points, and drop the peaks that hold no probability to speak of."""
     if not isinstance(starts, int | np.integer) or starts < 1:
         raise ValueError(f"`starts` must be a positive integer; got {starts!r}.")
-    objective, identity = partial(evaluate, posterior), np.eye(len(posterior.names))
+    objective = partial(evaluate, posterior)
     if start is None:
-        candidates = rng.normal(size=(max(_CANDIDATES, starts), len(identity)))
+        candidates = rng.normal(size=(max(_CANDIDATES, starts), len(posterior.names)))
     else:
         candidates = _given_start(posterior, start)
     values = np.array([_finite_value(posterior, position) for position in candidates])
-    ends = [_ascend(objective, candidates[i], identity, 1e-3) for i in np.argsort(-values)[:starts]]
-    scale = _curvature_scale(objective, max(ends, key=lambda end: end[0])[1])
-    ends = [_ascend(objective, position, scale, 1e-3) for _, position in ends]
-    ends.sort(key=lambda end: -end[0])
-    kept = np.array([position for value, position in ends if value > ends[0][0] - _NEGLIGIBLE_PEAK])
-    return Peaks(kept, _curvature_scale(objective, kept[0]))
+    ends = [_climb(objective, candidates[i]) for i in np.argsort(-values)[:starts]]
+    ends.sort(key=lambda end: -end.value)
+    if not ends[0].settled:
+        message = "The search for the peak was still climbing. Start nearer, or use float64."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    kept = [end.position for end in ends if end.value > ends[0].value - _NEGLIGIBLE_PEAK]
+    return Peaks(np.array(kept), ends[0].scale)
 
 
 def _value_and_gradient(posterior: Posterior, position: Array, weight: Array) -> Any:
@@ -115,56 +128,26 @@ def _finite_value(posterior: Posterior, position: Vector) -> float:
 def _ascend(
     objective: Objective, position: Vector, scale: Float[np.ndarray, "d d"], tolerance: float
 ) -> tuple[float, Vector]:
-    """L-BFGS in the coordinates x of position + scale @ x, until three steps gain `tolerance`."""
-    (value, gradient), x, memory = objective(position), np.zeros(len(position)), None
-    history = [value]
-    for _ in range(_MAX_STEPS):
-        fresh, slope = memory is None, gradient @ scale
-        direction, memory = _lbfgs(memory, x, -slope)
-        step = _line_search(objective, position, value, gradient, -scale @ np.asarray(direction))
-        if step is None and fresh:
-            break
-        if step is None:  # negative curvature, or rounding, has spoilt the memory
-            memory = None
-            continue
-        length, value, gradient, position = step
-        x = x - length * np.asarray(direction)
-        history.append(value)
-        if len(history) > 3 and value - history[-4] < tolerance:
-            break
-    return value, position
+    """L-BFGS in the coordinates x of position + scale @ x."""
+    from jaxemu.gp.optimise import minimise
+
+    def cost(x: Vector) -> tuple[float, Vector]:
+        value, gradient = objective(position + scale @ x)
+        return -value, -gradient @ scale
+
+    x, value = minimise(cost, np.zeros(len(position)), _STEPS, tolerance)
+    return -value, position + scale @ x
 
 
-@jax.jit
-def _lbfgs(memory: Any, x: Array, gradient: Array) -> Any:
-    import optax
-
-    method = optax.scale_by_lbfgs(_MEMORY)
-    return method.update(gradient, method.init(x) if memory is None else memory, x)
-
-
-def _line_search(
-    objective: Objective, position: Vector, value: float, gradient: Vector, direction: Vector
-) -> tuple[float, float, Vector, Vector] | None:
-    """Bisect for a step that meets the weak Wolfe conditions, or at least gains something."""
-    slope = gradient @ direction
-    if not slope > 0:
-        return None
-    longest = _MAX_MOVE / abs(direction).max()
-    short, long, length, best = 0.0, np.inf, min(1.0, longest), None
-    for _ in range(25):
-        trial = position + length * direction
-        new_value, new_gradient = objective(trial)
-        if new_value > value + 1e-4 * length * slope and np.isfinite(new_gradient).all():
-            short, best = length, (length, new_value, new_gradient, trial)
-            if new_gradient @ direction < 0.9 * slope or length == longest:
-                break
-        elif length * slope < np.finfo(float_type()).eps * abs(value):
-            break
-        else:
-            long = length
-        length = min(4 * length, longest) if long == np.inf else short + (long - short) / 3
-    return best
+def _climb(objective: Objective, position: Vector) -> _Peak:
+    """Ascend, measuring the curvature afresh until that stops helping: valleys bend."""
+    value, position = _ascend(objective, position, np.eye(len(position)), _TOLERANCE)
+    for _ in range(_ROUNDS):
+        scale, before = _curvature_scale(objective, position), value
+        value, position = _ascend(objective, position, scale, _TOLERANCE)
+        if value - before < 0.05:
+            return _Peak(value, position, scale, settled=True)
+    return _Peak(value, position, scale, settled=False)
 
 
 def _curvature_scale(objective: Objective, position: Vector) -> Float[np.ndarray, "d d"]:

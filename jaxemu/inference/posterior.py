@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxemu.chunks import over_rows
 from jaxemu.covariance.matrices import finite_array
 from jaxemu.inference.likelihood import Likelihood
 from jaxemu.inference.noise import Named, Opaque
@@ -140,19 +141,17 @@ def _log_prob(posterior: Posterior, theta: Array) -> Array:
         inside = posterior.prior.region.contains(point)
         return jnp.where(inside, value + posterior.prior.log_prob(point), -jnp.inf)
 
-    return jnp.vectorize(at, signature="(d)->()")(theta)
+    return over_rows(at, theta)
 
 
 def _log_density(posterior: Posterior, position: Array) -> Array:
-    _, log_prob, log_jacobian, _ = jnp.vectorize(posterior.terms, signature="(d)->(d),(),(),()")(
-        position
-    )
+    _, log_prob, log_jacobian, _ = over_rows(posterior.terms, position)
     return log_prob + log_jacobian
 
 
 def _constrain(posterior: Posterior, position: Array) -> Array:
-    return jnp.vectorize(posterior.prior.region.constrain, signature="(d)->(d),()")(position)[0]
+    return over_rows(posterior.prior.region.constrain, position)[0]
 
 
 def _unconstrain(posterior: Posterior, theta: Array) -> Array:
-    return jnp.vectorize(posterior.prior.region.unconstrain, signature="(d)->(d)")(theta)
+    return over_rows(posterior.prior.region.unconstrain, theta)

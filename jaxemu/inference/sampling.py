@@ -15,16 +15,13 @@ from jaxtyping import Float
 from jaxemu.inference.chain import Chain
 from jaxemu.inference.kernels import LIBRARIES, STRETCH, Start, Stretch, advance
 from jaxemu.inference.noise import Named
-from jaxemu.inference.optimize import Peaks, evaluate, find_peaks
+from jaxemu.inference.optimize import ConvergenceWarning, Peaks, evaluate, find_peaks
 from jaxemu.inference.posterior import Posterior
 from jaxemu.model import float_type
 from jaxemu.progress import progress as progress_bar
 
 R_HAT_LIMIT = 1.01
-
-
-class ConvergenceWarning(UserWarning):
-    """The chains should not be trusted as they are."""
+_FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
 
 
 def sample(
@@ -59,10 +56,9 @@ def sample(
         raise ValueError(f"`target_acceptance` must be between 0 and 1; got {target_acceptance}.")
     began, rng = time.perf_counter(), np.random.default_rng(seed)
     tuning, drawing = math.ceil(warmup / STRETCH), math.ceil(draws / STRETCH)
-    threads = min(chains, max(jax.local_device_count(), os.cpu_count() or 1))
     with (
         progress_bar("Sampling", tuning + drawing, progress) as tick,
-        ThreadPoolExecutor(threads) as pool,
+        ThreadPoolExecutor(min(chains, _safe_threads(posterior))) as pool,
     ):
         run = _runner(library, posterior, chains, pool.map, rng)
         peaks = find_peaks(posterior, chains, rng, start)
@@ -74,6 +70,29 @@ def sample(
     chain = _collect(posterior, stretches, tuning, draws, time.perf_counter() - began)
     _warn_if_unconverged(chain)
     return chain
+
+
+def _safe_threads(posterior: Posterior) -> int:
+    """How many chains may run at once.
+
+    On a CPU a batched factorisation waits for XLA's own threads. If concurrent programs hold all
+    of those, they wait for ever.
+    """
+    program = jax.make_jaxpr(posterior.log_density)(np.zeros(len(posterior.names)))
+    if jax.default_backend() == "cpu" and _factorises_batches(program):
+        return 1
+    return max(jax.local_device_count(), os.cpu_count() or 1)
+
+
+def _factorises_batches(program: Any) -> bool:
+    for equation in program.eqns:
+        if equation.primitive.name in _FACTORISATIONS and equation.invars[0].aval.ndim > 2:
+            return True
+        if any(
+            _factorises_batches(x) for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")
+        ):
+            return True
+    return False
 
 
 Runner = Callable[[np.ndarray, np.ndarray, float, bool, float], Stretch]

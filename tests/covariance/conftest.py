@@ -38,7 +38,7 @@ def toy():
 
 @pytest.fixture(scope="package")
 def from_matrices(toy):
-    return jaxemu.fit_covariance(toy.space, toy.theta, toy.matrices, progress=False)
+    return jaxemu.fit_covariance(toy.space, toy.theta, toy.matrices, method="map", progress=False)
 
 
 @pytest.fixture(scope="package")

@@ -88,18 +88,13 @@ def test_shear_covariances_from_32_matrices(shear, shear_model, wide):
 
 
 @pytest.mark.reference
-def test_the_units_of_each_bin_do_not_matter(shear):
+def test_the_units_of_each_bin_do_not_matter(shear, shear_model):
     units = 10 ** np.random.default_rng(0).uniform(-6, 6, 20)
-    scores = [
-        score(
-            fit_quickly(shear.space, shear.theta_train, shear.cov_train * scale),
-            shear.theta_test,
-            shear.cov_test * scale,
-        )
-        for scale in (1.0, np.outer(units, units))
-    ]
-    np.testing.assert_allclose(scores[1].kl, scores[0].kl, rtol=0.1)
-    np.testing.assert_allclose(scores[1].sigma_error, scores[0].sigma_error, atol=5e-4)
+    scale = np.outer(units, units)
+    rescaled = fit_quickly(shear.space, shear.theta_train, shear.cov_train * scale)
+    predicted = np.asarray(rescaled(shear.theta_test), float) / scale
+    assert kl_divergence(shear.cov_test, predicted).max() < 2e-3
+    assert kl_divergence(shear_model(shear.theta_test), predicted).max() < 1e-4
 
 
 @pytest.mark.reference

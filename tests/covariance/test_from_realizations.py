@@ -171,8 +171,9 @@ def test_shear_covariances_from_realizations(shear, toy, count, limit):
     for seed in range(100, 105):
         y = toy.mocks(shear.cov_train, count, seed) + shear.xi_train[:, None]
         model = fit(shear.space, shear.theta_train, y, mean=shear.xi_train)
-        matrices = np.asarray(model(shear.theta_test), float)
+        matrices = predicted(model, shear.theta_test)
         kls.append(np.median(kl_divergence(shear.cov_test, matrices)))
         chi2.append(chi2_per_bin(shear.cov_test, matrices))
     assert np.mean(kls) < limit
+    assert kl_divergence(matrices, model(shear.theta_test)).max() < 2e-3  # in float32
     assert np.mean(chi2) == pytest.approx(1, abs=0.05)

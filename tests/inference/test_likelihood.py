@@ -55,8 +55,10 @@ def test_scale_cut_cuts_the_covariance_and_not_the_precision(linear):
 def test_varying_covariance_with_varying_model_error_equals_scipy(linear, rank, x64):
     modes, keep = np.random.default_rng(1).normal(size=(rank, 12)), np.arange(1, 11)
 
+    base = linear.covariance.copy()  # JAX cannot close over one NumPy array in both precisions
+
     def covariance(params):
-        return params["c"] * linear.covariance + params["a"] * np.eye(12)
+        return params["c"] * base + params["a"] * np.eye(12)
 
     def error(params):
         return params["a"] * modes

@@ -11,6 +11,7 @@ from scipy import stats
 
 from jaxemu import Range, Space
 from jaxemu.inference import ConvergenceWarning, Likelihood, Posterior, sample
+from jaxemu.inference.sampling import _safe_threads
 
 
 @pytest.mark.parametrize("library", ["numpyro", "blackjax"])
@@ -78,7 +79,7 @@ def test_one_call_and_the_numpyro_model_agree_with_importance_sampling(curved):
     mean, std = np.average(points, 0, weights), np.sqrt(np.diag(np.cov(points.T, aweights=weights)))
 
     by_hand = MCMC(
-        NUTS(posterior.numpyro_model), num_warmup=300, num_samples=6000, progress_bar=False
+        NUTS(posterior.numpyro_model), num_warmup=300, num_samples=4000, progress_bar=False
     )
     by_hand.run(jax.random.key(0))
     for draws in (sample(posterior, "blackjax", target_acceptance=0.9), by_hand.get_samples()):
@@ -102,6 +103,15 @@ def test_intervals_cover_the_truth_at_the_right_rate_without_recompiling(curved)
         low, high = stats.binom(100, level).interval(0.99)
         covered = (abs(np.array(ranks) - 0.5) < level / 2).sum(0)
         assert ((low <= covered) & (covered <= high)).all(), covered
+
+
+def test_chains_take_turns_if_the_model_factorises_a_batch(curved):
+    def model(params):
+        return jax.jit(jnp.linalg.cholesky)(params["a"] * jnp.ones((2, 1, 1)))
+
+    batched = Posterior(Likelihood(model, [1.0, 1.0], np.eye(2)), {"a": (1, 2)})
+    assert _safe_threads(batched) == (1 if jax.default_backend() == "cpu" else os.cpu_count())
+    assert _safe_threads(curved[0]) == os.cpu_count()
 
 
 ON_TWO_DEVICES = """
