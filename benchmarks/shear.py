@@ -114,7 +114,8 @@ def kids_posterior(pk, folder):
     fixed = {"w_0": -1.0, "w_a": 0.0, "omega_nu": 0.06 / 93.14}
     priors = fixed | {"h": (0.64, 0.82), "A_IA": (-6, 6), SHIFTS: MultivariateNormal(*shifts)}
     fiducial = PARAMS | FEEDBACK | fixed | dict.fromkeys(("A_IA", *SHIFTS), 0.0)
-    likelihood = inference.Likelihood(model, kids.data, kids.covariance).frozen_at(fiducial)
+    error = model.predict(fiducial).modes
+    likelihood = inference.Likelihood(model, kids.data, kids.covariance, model_error=error)
     return inference.Posterior(likelihood, priors)
 
 
@@ -128,7 +129,8 @@ def posteriors(folder):
     for label, pk in ("camb", camb), ("mira-titan", with_baryons):
         start, name = time.perf_counter(), f"KiDS-1000 with {label}"
         posterior = kids_posterior(pk, folder)
-        chain = inference.sample(posterior, progress=False).with_derived(S_8=s_8)
+        chain = inference.sample(posterior, draws=1500, target_acceptance=0.95, progress=False)
+        chain = chain.with_derived(S_8=s_8)
         seconds, main = time.perf_counter() - start, label == "camb"
         for quantity, value, unit, target in [
             ("mean S_8", chain["S_8"].mean(), "", "0.739 to 0.779"),
@@ -141,14 +143,14 @@ def posteriors(folder):
         ]:
             yield Row(f"{name}: {quantity}", float(value), unit, target=target if main else "")
         if main:
-            peer = metropolis(posterior, chain, seconds=60)
+            peer = metropolis(posterior, chain)
             ours = {"S_8": chain.ess["S_8"], "the slowest parameter": min(chain.ess.values())}
             for (which, size), rate in zip(ours.items(), peer, strict=True):
                 title = f"{name}: effective samples of {which}"
                 yield Row(title, size / chain.seconds, "1/s", "Cobaya Metropolis", rate)
 
 
-def metropolis(posterior, chain, seconds):
+def metropolis(posterior, chain, steps=15_000):
     """Effective samples per second, of S_8 and the least, of one Cobaya chain.
 
     It is given what it would otherwise have to learn: a typical point and NUTS's covariance.
@@ -159,7 +161,6 @@ def metropolis(posterior, chain, seconds):
     names = posterior.names
     compiled = jax.jit(lambda theta: posterior.log_prob(dict(zip(names, theta, strict=True))))
     draws = np.array([chain[name] for name in names])
-    steps = int(0.3 * seconds / best_time(compiled, draws[:, -1]))
     info = {
         "likelihood": {
             "kids": {
