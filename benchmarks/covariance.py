@@ -65,6 +65,7 @@ def accuracy_from_mocks(theta, matrices, test, truth, count, seeds, method="auto
         chi2 = np.einsum("nii->", np.linalg.solve(predicted, truth)) / len(test) / model.bins
         errors.append((np.median(kl_divergence(truth, predicted)), chi2))
     name = f"covariance, {model.bins} bins, {count} realizations, {model.info['method']}"
+    name += f", {seeds} seeds"
     kl, chi2 = np.mean(errors, axis=0)
     yield Row(f"{name}: median KL", kl, "nats")
     yield Row(f"{name}: chi^2 per bin", chi2, "")
@@ -108,5 +109,6 @@ def run_long():
             yield Row(name, seconds, "s")
             yield Row(f"{name}: peak memory of the process", megabytes, "MB")
     for count in (8, 32):
-        yield from accuracy_from_mocks(*plane, count, seeds=5, method="hmc")
-        yield from accuracy_from_mocks(*tomography, count, seeds=1)
+        yield from accuracy_from_mocks(*plane, count, seeds=2, method="hmc")
+        yield from accuracy_from_mocks(*plane, count, seeds=2)
+    yield from accuracy_from_mocks(*tomography, 32, seeds=1)

@@ -75,6 +75,9 @@ def _regress(
         row = phi[j, :j] = signal * (inverse @ (signal * target) @ inverse)
         used[j, :j] = np.maximum(1 - np.einsum("ab,ab->b", inverse, inverse), 0)
         left[j] = (1 + row @ (earlier @ row - 2 * target)) * count / _free(count, used[j].sum())
+        if count - used[j].sum() < max(3, count / 4):
+            # So many coefficients can fit any few realizations: a small residual proves nothing.
+            left[j] = max(left[j], scales.left[j])
         if left[j] < _SMALLEST_VARIANCE:
             raise ValueError(
                 f"Bin {j} is a linear combination of earlier bins in every realization, so the "

@@ -91,6 +91,14 @@ def test_no_worse_than_pooling_when_there_is_little_to_learn(tails, slope):
     assert scores["log_likelihood"] > scores["pooled_log_likelihood"]
 
 
+@pytest.mark.parametrize("counts", [(4, 4, 4), (1, 1, 50)])
+def test_the_smallest_campaigns_are_not_fitted_exactly(toy, counts):
+    truth, rng = 0.9 ** abs(np.arange(40) - np.arange(40)[:, None]), np.random.default_rng(0)
+    y = [rng.multivariate_normal(np.zeros(40), truth, count) for count in counts]
+    model = fit(toy.space, toy.theta[[0, 6, 13]], y, mean=0)
+    assert 0.4 < chi2_per_bin(truth, predicted(model, toy.test)) < 2
+
+
 def test_one_bin_and_a_constant_covariance(toy):
     model = fit(toy.space, toy.theta, 3 * np.random.default_rng(0).normal(size=(16, 50, 1)))
     np.testing.assert_allclose(model(toy.test), 9, rtol=0.2)
