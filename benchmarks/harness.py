@@ -1,5 +1,7 @@
 """What every benchmark shares: a row of the table, and the clock."""
 
+import subprocess
+import sys
 import time
 from typing import NamedTuple
 
@@ -37,3 +39,19 @@ def time_once(function, *arguments, **options):
     start = time.perf_counter()
     result = jax.block_until_ready(function(*arguments, **options))
     return result, time.perf_counter() - start
+
+
+# A small parent: a child's peak memory starts from that of the process that forked it.
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(peak / 1e6 if sys.platform == "darwin" else peak / 1e3)
+"""
+
+
+def peak_memory(command):
+    """The seconds that a command takes, and its peak memory in MB."""
+    start = time.perf_counter()
+    megabytes = float(subprocess.check_output([sys.executable, "-c", _MEASURE, *map(str, command)]))
+    return time.perf_counter() - start, megabytes

@@ -76,7 +76,7 @@ class Emulator(Model, kind="emulator"):
     def condition(
         self, y: ArrayLike | None = None, hyper: Hyperparameters | None = None
     ) -> "Emulator":
-        """The emulator of other training outputs `y`, or with other hyperparameters than `gp.hyper`.
+        """The emulator of other training outputs `y`, or with `hyper` in place of `gp.hyper`.
 
         Nothing is optimised again, and the result is differentiable in both; to trace them,
         enable float64. The size of the error bars stays as it was calibrated.

@@ -41,17 +41,17 @@ def call(function: Callable[..., Any], model: Stored, *arguments: Any) -> Any:
     copies = _ON_DEVICE[jax.enable_x64.value]
     if (flat := copies.get(model)) is None:
         leaves, structure = jax.tree.flatten(model)
+        with jax.ensure_compile_time_eval():
+            flat = structure, [leaf if is_traced(leaf) else _on_device(leaf) for leaf in leaves]
         if not is_traced(leaves):
-            with jax.ensure_compile_time_eval():
-                leaves = [jax.device_put(_in_callers_precision(leaf)) for leaf in leaves]
-            copies[model] = structure, leaves
-        flat = structure, leaves
+            copies[model] = flat
     return _run(function, *flat, *arguments)
 
 
-def _in_callers_precision(leaf: Any) -> Any:
+def _on_device(leaf: Any) -> jax.Array:
     # A fresh array: JAX remembers one conversion for each NumPy array, whatever the precision.
-    return np.array(leaf, float_type()) if np.result_type(leaf).kind == "f" else np.array(leaf)
+    floating = np.result_type(leaf).kind == "f"
+    return jax.device_put(np.array(leaf, float_type() if floating else None))
 
 
 def float_type() -> np.dtype:
@@ -61,4 +61,6 @@ def float_type() -> np.dtype:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _run(function: Callable[..., Any], structure: Any, leaves: list[jax.Array], *rest: Any) -> Any:
-    return function(jax.tree.unflatten(structure, leaves), *rest)
+    # A caller's stricter rules are for the caller's own code.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return function(jax.tree.unflatten(structure, leaves), *rest)

@@ -2,8 +2,12 @@ import os
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import settings
+from scipy.stats import qmc
+
+import jaxemu
 
 SWITCHES = {"reference": "JAXEMU_REFERENCE_DATA", "cosmosis": "JAXEMU_TEST_COSMOSIS"}
 
@@ -27,3 +31,28 @@ def reference():
 def x64():
     with jax.enable_x64():
         yield
+
+
+class Toy:
+    """A smooth, positive simulator of three parameters, with outputs of shape (2, 15)."""
+
+    space = jaxemu.Space({"a": (0.5, 2.0), "b": (-1.0, 1.0), "c": (0.0, 3.0)})
+    theta = space.from_unit(qmc.LatinHypercube(3, optimization="random-cd", rng=0).random(24))
+    tests = space.sample(200, seed=1)
+
+    @staticmethod
+    def run(theta):
+        a, b, c = (np.asarray(theta)[..., i, None, None] for i in range(3))
+        t, row = np.linspace(0, 1, 15), np.array([[1.0], [2.0]])
+        return a**row * np.exp(0.5 * np.sin(2 * t + 0.5 * b) - 0.2 * c * t * row / (1 + a * t))
+
+
+@pytest.fixture(scope="session")
+def toy():
+    return Toy
+
+
+@pytest.fixture(scope="session")
+def toy_emulator():
+    """Fitted with the defaults, so by HMC."""
+    return jaxemu.fit(Toy.space, Toy.theta, Toy.run(Toy.theta), transform="log")

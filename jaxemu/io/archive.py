@@ -72,7 +72,9 @@ def _read(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 
 def _read_header(path: str | os.PathLike[str], archive: zipfile.ZipFile) -> dict[str, Any]:
-    text = str(_read(archive, "header.npy")) if "header.npy" in archive.namelist() else ""
+    member = archive.read("header.npy") if "header.npy" in archive.namelist() else b""
+    is_text = b"'<U" in member[:128]  # other programs' files have headers too, often pickled
+    text = str(_read(archive, "header.npy")) if is_text else ""
     header = json.loads(text) if text.startswith("{") else {}
     if header.get("format") != FORMAT:
         raise ModelFileError(f"{path} is not a jaxemu model: it has no jaxemu header.")

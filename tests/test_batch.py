@@ -1,0 +1,71 @@
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from jaxemu import batch
+
+SHARDED = """
+import sys, jax, numpy as np
+if len(sys.argv) > 2:
+    jax.distributed.initialize(sys.argv[2], 2, int(sys.argv[3]), coordinator_bind_address=sys.argv[2])
+import jaxemu
+model = jaxemu.load(sys.argv[1])
+theta = model.space.sample(1001)
+assert jax.device_count() == 4
+np.testing.assert_allclose(jaxemu.batch.predict(model, theta), model(theta), rtol=2e-6)
+"""
+CHAINS = """
+from jaxemu.gp import hmc
+target = hmc.Target(np.ones(1), np.zeros(1), np.eye(1))
+(chains,) = hmc.sample(lambda x, scale: (scale * x**2).sum() / 2, [target], 0, draws=1000)
+assert abs(chains.draws.std() - 1) < 0.1 and (chains.draws[0] != chains.draws[1]).any()
+"""
+
+
+def start(program, devices, *arguments):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    return subprocess.Popen([sys.executable, "-c", program, *map(str, arguments)], env=environment)
+
+
+def finish(*processes):
+    try:
+        return [process.wait(300) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("rows", [0, 33, 200])
+def test_blocks_of_any_count_equal_one_call(toy_emulator, toy, rows, monkeypatch, tmp_path):
+    monkeypatch.setattr(batch, "CPU_BYTES", 32 * 64 * 4)
+    theta = toy.tests[:rows]
+    out = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", np.float32, (rows, 2, 15))
+    batch.predict(toy_emulator, dict(zip(toy.space.names, theta.T, strict=True)), out=out)
+    np.testing.assert_allclose(out, toy_emulator(toy.tests)[:rows], rtol=2e-6)
+    assert all(len(block) <= 32 for block in batch.stream(toy_emulator, theta))
+
+
+def test_a_bad_row_is_refused_before_any_work(toy_emulator, toy):
+    with pytest.raises(ValueError, match=r"a = 9 \(row 200\)"):
+        batch.stream(toy_emulator, np.r_[toy.tests, [[9, 0, 0]]])
+    with pytest.raises(ValueError, match="`out` must have shape"):
+        batch.predict(toy_emulator, toy.tests, out=np.empty((200, 30)))
+
+
+def test_several_devices_share_rows_and_chains(toy_emulator, tmp_path):
+    toy_emulator.save(tmp_path / "model.npz")
+    assert finish(start(SHARDED + CHAINS, 4, tmp_path / "model.npz")) == [0]
+
+
+def test_two_processes_share_the_rows(toy_emulator, tmp_path):
+    toy_emulator.save(tmp_path / "model.npz")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    assert finish(*(start(SHARDED, 2, tmp_path / "model.npz", address, i) for i in (0, 1))) == [
+        0,
+        0,
+    ]
