@@ -108,9 +108,8 @@ def _products(unit: Any) -> Any:
 def locate(x: Float[ArrayLike, " m"], y: Float[ArrayLike, "n *rows m"]) -> Float[np.ndarray, " n"]:
     """Each run's shift along the last axis, where its slope best matches the other runs'."""
     spline, curves = Spline(x), np.asarray(y, float)
-    fine, step = np.linspace(
-        *spline.nodes[[0, -1]], _OVERSAMPLING * len(spline.nodes), retstep=True
-    )
+    nodes = spline.nodes
+    fine = np.linspace(nodes[0], nodes[-1], _OVERSAMPLING * len(nodes))
     slopes = np.diff(spline.resample(curves, fine).reshape(len(curves), -1, len(fine)))
     slopes -= np.median(slopes, axis=-1, keepdims=True)  # a tilt is no feature
     size, runs = 2 * len(fine), np.arange(len(curves))
@@ -123,4 +122,4 @@ def locate(x: Float[ArrayLike, " m"], y: Float[ArrayLike, "n *rows m"]) -> Float
         vertex = (right - left) / (2 * (2 * top - left - right) + 1e-300)
         lags = (best + size // 2) % size - size // 2 + vertex
         template = (spectra * np.exp(2j * np.pi * frequency * lags[:, None, None])).mean(0)
-    return step * (lags - lags.mean())
+    return (fine[1] - fine[0]) * (lags - lags.mean())

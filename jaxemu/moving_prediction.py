@@ -33,7 +33,7 @@ class MovingPrediction(Prediction):
         """(..., r, *shape): covariance = sum of modes modes^T + diag(independent_std^2)."""
         return call(_for_rows(self.one, _modes), *self.arguments)
 
-    def sample(self, key: PRNGKeyArray, n: int = 1) -> Float[Array, "n *batch_shape"]:
+    def sample(self, key: PRNGKeyArray, n: int = 1) -> Float[Array, "n *batch_shape"]:  # type: ignore[override]
         """`n` draws from the prediction's distribution, along a new first axis."""
         shared_key, own_key = jax.random.split(key)
         weights = jax.random.normal(shared_key, (n, *self.amplitudes.shape))

@@ -27,7 +27,8 @@ def combine(space: Space, parts: Sequence[Emulator | Composite]) -> Composite:
     if not parts or not all(isinstance(part, Emulator | Composite) for part in parts):
         raise ValueError("Give a list of emulators, from `fit`, `fit_aligned` or `combine`.")
     corners = space.from_unit(_corners(len(space.names)))
-    surfaces, points = [], []
+    surfaces: list[Surface] = []
+    points: list[np.ndarray] = []
     for index, part in enumerate(parts):
         _check_part(index, part, parts[0], dict(zip(space.names, corners.T, strict=True)))
         surfaces += part.surfaces if isinstance(part, Composite) else [Surface.of([part])]

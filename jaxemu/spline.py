@@ -77,7 +77,8 @@ class Spline(Stored, kind="spline"):
         if _DENSE_SHARE * x.shape[-1] < len(self.nodes):
             first, weights = self._local(x)
             terms = (_pick(coefficients[..., None], first + i)[..., 0] for i in range(len(weights)))
-            return sum(_ranked(w, term) * term for w, term in zip(weights, terms, strict=True))
+            products = [_ranked(w, term) * term for w, term in zip(weights, terms, strict=True)]
+            return sum(products[1:], products[0])
         # Look-ups dominate the cost. With many points, one each into a table of pieces is least.
         *powers, start = jnp.unstack(_pick(self._table(coefficients), self._find(x)), axis=-1)
         return _horner(powers, _ranked(x, start) - start)

@@ -11,7 +11,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu.alignment import Axis
 from jaxemu.cosmo.parameters import Cosmology
-from jaxemu.cosmo.power_function import PowerFunction, Request, evaluate
+from jaxemu.cosmo.power_calls import Request, evaluate
+from jaxemu.cosmo.power_function import PowerFunction
 from jaxemu.cosmo.power_parameters import PowerParameters
 from jaxemu.cosmo.power_terms import UNITS, Factor, Term
 from jaxemu.emulator import Emulator

@@ -1,6 +1,7 @@
 """The parameters of a power spectrum: free, held and derived, under any common names."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -241,7 +242,7 @@ def _standard_names(own: list[str], renamed: dict[str, str]) -> dict[str, str]:
 def _held_value(name: str, standard: str, value: Any) -> float | str:
     if standard == "h" and isinstance(value, str) and value == "cmb":
         return value
-    if not isinstance(value, numbers.Real) or not np.isfinite(value):
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise ValueError(f'fixed[{name!r}] must be a number, or for h "cmb"; got {value!r}.')
     if standard in LIMITS and not LIMITS[standard].plus:
         Space({name: LIMITS[standard]}).stack([value])

@@ -1,7 +1,6 @@
 """The terms whose sum is ln P(k, z): emulated ones, and a user's factor."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,8 +77,8 @@ class Term(Stored, kind="power-term"):
     def _coordinates(self, query: Query, at_rest: bool = False) -> tuple[Array, Array]:
         time, ln_k = jnp.log1p(query.z), jnp.log(query.k * query.k_unit(self.units))
         if at_rest:
-            time = come_to_rest(time, *map(math.log1p, self.z_range), TIME_REACH)
-            ln_k = come_to_rest(ln_k, *map(math.log, self.k_range), LN_K_REACH)
+            time = come_to_rest(time, np.log1p(self.z_range).tolist(), TIME_REACH)
+            ln_k = come_to_rest(ln_k, np.log(self.k_range).tolist(), LN_K_REACH)
         return time, ln_k
 
     def _volume(self, query: Query) -> Any:

@@ -66,9 +66,9 @@ class CambSimulator:
     fixed: Mapping[str, float | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, allowed in {"recipe": RECIPES, "matter": MATTER}.items():
+        for name, allowed in (("recipe", list(RECIPES)), ("matter", list(MATTER))):
             if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {list(allowed)}.")
+                raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {allowed}.")
         k, z = (np.array(axis, dtype=float, ndmin=1) for axis in (self.k, self.z))
         if k.ndim > 1 or not k.size or not np.all((k >= K_LIMITS[0]) & (k <= K_LIMITS[1])):
             raise ValueError(f"k must be a list of wavenumbers in {list(K_LIMITS)} /Mpc.")

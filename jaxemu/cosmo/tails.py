@@ -66,8 +66,9 @@ def _input(values: Values, name: str) -> Array:
     return values[name]
 
 
-def come_to_rest(x: Array, low: float, high: float, reach: float) -> Array:
-    """x itself in [low, high], and never more than `reach` outside; twice differentiable."""
+def come_to_rest(x: Array, limits: list[float], reach: float) -> Array:
+    """x itself between its limits, and never more than `reach` outside; twice differentiable."""
+    low, high = limits
     if low == high:  # one node has no slope to continue
         return jnp.full_like(x, low)
     edge = jnp.where(x < low, low, high)
