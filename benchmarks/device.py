@@ -1,4 +1,4 @@
-"""The default device, a GPU if there is one: its float32 against float64 on the CPU, and its rate."""
+"""The default device, a GPU if there is one: its accuracy in float32, and its rate."""
 
 import jax
 import jax.numpy as jnp

@@ -8,12 +8,11 @@ from weakref import WeakKeyDictionary
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxemu.io.archive import write_archive
 from jaxemu.io.stored import Info, Stored, encode
-from jaxemu.tracing import is_traced
+from jaxemu.tracing import float_type, is_traced
 
 
 class Model(Stored):
@@ -52,11 +51,6 @@ def _on_device(leaf: Any) -> jax.Array:
     # A fresh array: JAX remembers one conversion for each NumPy array, whatever the precision.
     floating = np.result_type(leaf).kind == "f"
     return jax.device_put(np.array(leaf, float_type() if floating else None))
-
-
-def float_type() -> np.dtype:
-    """float32, or float64 where the caller has enabled it."""
-    return jnp.result_type(float)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxemu.chunks import vmap_in_chunks
 from jaxemu.io.stored import Stored
+from jaxemu.tracing import float_type
 
 matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
@@ -82,7 +83,7 @@ def in_float64(function: Callable[..., _Tree]) -> Callable[..., _Tree]:
 
     def island(*arguments: Any) -> _Tree:
         leaves, structure = jax.tree.flatten(arguments)
-        callers = jnp.result_type(float)
+        callers = float_type()
 
         def narrowed(*leaves: jax.Array) -> _Tree:
             result = widened(*structure.unflatten(leaves))

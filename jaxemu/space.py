@@ -1,8 +1,6 @@
 """Named parameters, their domain, and the map to the unit cube."""
 
 import dataclasses
-import difflib
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,76 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxemu.arguments import as_floats, column_names, unknown_name
 from jaxemu.io.stored import storable
+from jaxemu.limits import Range, Transform, as_range
 
 Parameters = Mapping[str, ArrayLike] | ArrayLike | Sequence[Any]
-Transform = str | float | None
 
 MAX_PARAMETERS = 100
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
-
-
-@storable("range")
-@dataclasses.dataclass(frozen=True, init=False)
-class Range:
-    """The limits of one parameter.
-
-    Args:
-        low, high: The limits, which are inside the domain.
-        transform: The scale on which designs spread and emulators interpolate: "linear", "log" or
-            a power, the last two of the absolute value. With None, designs are linear and `fit`
-            chooses.
-        plus: Multiples of other parameters that are added before the limits and the transform
-            apply. `Range(-2.5, -0.4, plus={"w_0": 1})` for `w_a` limits w_0 + w_a.
-        hint: Advice added to the error for a value outside the limits.
-        unit: The parameter's unit, for reports.
-    """
-
-    low: float
-    high: float
-    transform: Transform
-    plus: tuple[tuple[str, float], ...]
-    hint: str
-    unit: str
-
-    def __init__(
-        self,
-        low: float,
-        high: float,
-        transform: Transform = None,
-        plus: Mapping[str, float] | Sequence[tuple[str, float]] = (),
-        hint: str = "",
-        unit: str = "",
-    ) -> None:
-        low, high = float(low), float(high)
-        if not (math.isfinite(low) and math.isfinite(high) and low < high):
-            raise ValueError(f"the limits must be finite, with low < high; got {low} and {high}")
-        if isinstance(transform, str) and transform not in ("linear", "log"):
-            raise ValueError(f'the transform must be "linear", "log" or a power; got {transform!r}')
-        terms = tuple((name, float(factor)) for name, factor in dict(plus).items())
-        transform = transform if isinstance(transform, str | None) else float(transform)
-        values = {"low": low, "high": high, "transform": transform, "plus": terms}
-        self.__dict__.update(values, hint=hint, unit=unit)
-        if not math.isfinite(self.power + sum(factor for _, factor in terms)):
-            raise ValueError("the transform and the factors in `plus` must be finite")
-        if self.power != 1 and not self.excludes_zero:
-            raise ValueError(f"the transform {transform!r} needs limits that exclude zero")
-
-    def label(self, name: str) -> str:
-        """The quantity that is limited, if this is the range of the parameter `name`."""
-        terms = [other if factor == 1 else f"{factor:g} {other}" for other, factor in self.plus]
-        return " + ".join([*terms, name])
-
-    @property
-    def power(self) -> float:
-        """The transform as a Box-Cox power, which is 0 for the logarithm."""
-        named = {None: 1.0, "linear": 1.0, "log": 0.0}
-        return self.transform if isinstance(self.transform, float) else named[self.transform]
-
-    @property
-    def excludes_zero(self) -> bool:
-        """Whether both limits have one sign, as a logarithm or a power needs."""
-        return self.low > 0 or self.high < 0
 
 
 class _Geometry(NamedTuple):
@@ -109,7 +45,7 @@ class Space:
             raise ValueError(
                 f"A Space takes a mapping from 1 to {MAX_PARAMETERS} names to (low, high) limits."
             )
-        parsed = {name: _as_range(name, limits) for name, limits in ranges.items()}
+        parsed = {name: as_range(name, limits) for name, limits in ranges.items()}
         for name, limits in parsed.items():
             for other, _ in limits.plus:
                 if other not in parsed or parsed[other].plus:
@@ -147,7 +83,7 @@ class Space:
         Raises ValueError for a wrong name or shape and, with `check`, for a concrete value
         outside the domain.
         """
-        names = _column_names(params)
+        names = column_names(params)
         theta = as_floats(params, "Parameters") if names is None else self._join(params, names)
         if theta.ndim == 0 or theta.shape[-1] != len(self.names):
             raise ValueError(
@@ -163,8 +99,7 @@ class Space:
     def contains(self, theta: Parameters) -> Bool[Any, " *batch"]:
         """Whether each row is inside the domain. Edges are, also after rounding to float32."""
         theta = self.stack(theta, check=False)
-        # What `stack` accepted must stay inside when JAX rounds it.
-        return self._within(theta, 3 if isinstance(theta, jax.Array) else 1).all(-1)
+        return self._within(theta, traced=isinstance(theta, jax.Array)).all(-1)
 
     def guard(self, theta: Float[Array, "*batch d"]) -> Float[Array, " *batch"]:
         """1 inside the domain and NaN outside: as a factor it also spoils the gradient."""
@@ -223,12 +158,18 @@ class Space:
         return _Geometry(low, high, plus, power, slack)
 
     @cached_property
+    def _edges(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For concrete values, and wider for traced ones: what passed must pass once rounded."""
+        low, high, _, _, slack = self._geometry
+        return [(low - times * slack[0], high + times * slack[1]) for times in (1, 3)]
+
+    @cached_property
     def _curved(self) -> Bool[np.ndarray, " d"]:
         return self._geometry.power != 1
 
     @cached_property
-    def _is_box(self) -> bool:
-        return not self._geometry.plus.any()
+    def _added_columns(self) -> list[int]:
+        return np.flatnonzero(self._geometry.plus.any(0)).tolist()
 
     def _like(self, array: Any) -> _Geometry:
         if isinstance(array, np.ndarray):
@@ -245,19 +186,17 @@ class Space:
 
     def _shifted(self, theta: Any, sign: int) -> Any:
         """Add (or take away) the `plus` terms, elementwise so that no product is in TF32."""
-        for column in np.flatnonzero(self._geometry.plus.any(0)) if not self._is_box else ():
+        for column in self._added_columns:
             factors = _constant(sign * self._geometry.plus[:, column], theta)
             theta = theta + factors * theta[..., column, None]
         return theta
 
-    def _within(self, theta: Any, slacks: int) -> Bool[Any, "*batch d"]:
-        low, high, _, _, slack = self._geometry
-        limited = self._shifted(theta, 1)
-        above = limited >= _constant(low - slacks * slack[0], theta)
-        return above & (limited <= _constant(high + slacks * slack[1], theta))
+    def _within(self, theta: Any, traced: bool) -> Bool[Any, "*batch d"]:
+        limited, (low, high) = self._shifted(theta, 1), self._edges[traced]
+        return (limited >= _constant(low, theta)) & (limited <= _constant(high, theta))
 
     def _check_inside(self, theta: np.ndarray) -> None:
-        within = self._within(theta, 1)
+        within = self._within(theta, traced=False)
         if within.all():
             return
         finite = np.isfinite(theta)
@@ -303,58 +242,12 @@ class Space:
         return xp.stack(xp.broadcast_arrays(*columns), axis=-1)
 
 
-def unknown_name(name: Any, known: Sequence[str]) -> str:
-    """The message for a parameter that a model does not have, with the nearest one that it has."""
-    folded = {other.casefold(): other for other in known}
-    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.5)
-    advice = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
-    return f"Unknown parameter {name!r}.{advice} The parameters are {', '.join(known)}."
-
-
-def _as_range(name: Any, limits: Any) -> Range:
-    if not isinstance(name, str) or not name.strip():
-        raise ValueError(f"A parameter's name must be text that is not blank; got {name!r}.")
-    if isinstance(limits, Range):
-        return limits
-    try:
-        return Range(*limits)
-    except TypeError:
-        raise ValueError(f"Parameter {name}: give (low, high); got {limits!r}.") from None
-    except ValueError as error:
-        raise ValueError(f"Parameter {name}: {error}.") from None
-
-
-def _column_names(params: Any) -> Sequence[Any] | None:
-    """The names in a mapping, a data frame or a structured array; None for a plain array."""
-    if isinstance(params, np.ndarray | np.void):
-        return params.dtype.names
-    return list(params.keys()) if hasattr(params, "keys") else None
-
-
-def as_floats(values: Any, what: str) -> Any:
-    """JAX input stays JAX, in the caller's precision; the rest becomes NumPy float64."""
-    try:
-        on_device = isinstance(values, jax.Array) or (
-            isinstance(values, list | tuple)
-            and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-        )
-        array = jnp.asarray(values) if on_device else np.asarray(values)
-    except (TypeError, ValueError):
-        raise ValueError(f"{what} must be numbers in rows of equal length.") from None
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"{what} must be real numbers; got values of type {array.dtype}.")
-    if np.ma.is_masked(values):
-        raise ValueError(f"{what} must have no masked values.")
-    wanted = jnp.result_type(float) if on_device else np.float64
-    return array if array.dtype == wanted else array.astype(wanted)
-
-
 def _namespace(array: Any) -> Any:
     return jnp if isinstance(array, jax.Array) else np
 
 
 def _constant(values: np.ndarray, like: Any) -> Any:
     """Per-parameter `values` in the precision and rank of `like`."""
-    if not isinstance(like, jax.Array):
+    if isinstance(like, np.ndarray):
         return values
     return np.array(values, like.dtype, ndmin=like.ndim if values.ndim == 1 else 0)

@@ -1,4 +1,4 @@
-"""Telling traced values from concrete ones."""
+"""The caller's JAX state: what is traced, and in which precision."""
 
 from typing import Any
 
@@ -15,3 +15,8 @@ def is_traced(tree: Any) -> bool:
 def namespace(tree: Any) -> Any:
     """`jax.numpy` for traced values, and else NumPy, which keeps float64 and compiles nothing."""
     return jnp if is_traced(tree) else np
+
+
+def float_type() -> type[np.floating]:
+    """float32, or float64 where the caller has enabled it."""
+    return np.float64 if jax.enable_x64.value else np.float32

@@ -11,7 +11,8 @@ from jaxemu import batch
 SHARDED = """
 import sys, jax, numpy as np
 if len(sys.argv) > 2:
-    jax.distributed.initialize(sys.argv[2], 2, int(sys.argv[3]), coordinator_bind_address=sys.argv[2])
+    address, rank = sys.argv[2], int(sys.argv[3])
+    jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 import jaxemu
 model = jaxemu.load(sys.argv[1])
 theta = model.space.sample(1001)
