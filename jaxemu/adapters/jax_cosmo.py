@@ -1,0 +1,52 @@
+"""Power spectra for jax-cosmo (Campagne et al. 2023), in its units: h/Mpc and (Mpc/h)^3."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from jaxtyping import Array, ArrayLike
+
+from jaxemu.adapters.spectra import Source, spectrum
+from jaxemu.adapters.translation import Translator, joined
+from jaxemu.cosmo.parameters import floats
+from jaxemu.cosmo.power import FEEDBACK
+from jaxemu.tracing import namespace
+
+_FROM_COSMOLOGY = {
+    **{name: name for name in ("Omega_m", "Omega_b", "h", "n_s", "Omega_k")},
+    "sigma8": "sigma_8",
+    "w0": "w_0",
+    "wa": "w_a",
+}
+_NAMES = _FROM_COSMOLOGY | {name: name for name in ("omega_nu", "m_nu", FEEDBACK)}
+
+
+def nonlinear_fn(
+    model: Source, *, ignore: Collection[str] = (), **parameters: ArrayLike
+) -> Callable[..., Array]:
+    """The `nonlinear_fn` of jax-cosmo's `angular_cl` and `nonlinear_matter_power`.
+
+    It is differentiable in the cosmology and in `parameters`. A cosmology that is outside the
+    model's domain, or has physics that it lacks, raises ValueError, or gives NaN if it is traced.
+
+    Args:
+        model: A `PowerSpectrum`, its file or a shipped model's name.
+        ignore: jax-cosmo's names of parameters that may differ from what the model holds.
+        parameters: Those that jax-cosmo lacks, such as log10_T_agn, and omega_nu or m_nu.
+            Neutrinos are then a part of Omega_c, so that the background has all the matter.
+    """
+    pk = spectrum(model)
+    translator = Translator(pk, _NAMES, ignore)
+
+    def power(cosmo: Any, k: ArrayLike, a: ArrayLike, transfer_fn: Any = None) -> Array:
+        """P at k and a, which broadcast. The model replaces `transfer_fn` too."""
+        given = {name: getattr(cosmo, name) for name in _FROM_COSMOLOGY}
+        given |= {} if cosmo.gamma is None else {"gamma": cosmo.gamma}
+        given = {name: floats(name, value) for name, value in joined(given, parameters).items()}
+        theta, h = translator.parameters(given), given["h"]
+        k_mpc, z = floats("k", k) * h, 1 / floats("a", a) - 1
+        if z.size == 1:
+            return h**3 * pk(theta, k_mpc.ravel(), z.ravel()).reshape(k_mpc.shape).squeeze()
+        k_mpc, z = namespace((k_mpc, z)).broadcast_arrays(k_mpc, z)
+        return h**3 * pk.along(theta, k_mpc.reshape(-1, 1), z.ravel()).reshape(z.shape).squeeze()
+
+    return power

@@ -1,0 +1,45 @@
+"""The spectrum that an adapter serves."""
+
+import os
+import warnings
+from functools import cache
+
+from jaxemu.cosmo.power import PowerSpectrum
+from jaxemu.loading import SHIPPED, load
+
+Source = PowerSpectrum | str | os.PathLike[str]
+
+
+def spectrum(source: Source, gravity_only: bool = False) -> PowerSpectrum:
+    """A model, a shipped name or a file as a spectrum with tails, which every host asks for."""
+    if isinstance(source, str) and source in (path.stem for path in SHIPPED.glob("*.npz")):
+        return _shipped(source, gravity_only)
+    pk = load(source) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(pk, PowerSpectrum):
+        raise ValueError(
+            f"Give a PowerSpectrum, its file or a shipped model's name; got a {type(pk).__name__}."
+        )
+    return (pk.gravity_only() if gravity_only else pk).extended()
+
+
+def is_cold(pk: PowerSpectrum) -> bool:
+    """Whether this is the spectrum of dark matter and baryons, without the neutrinos."""
+    return pk.info.get("matter") == "cold"
+
+
+def warn_of_tails(pk: PowerSpectrum, k_max: float, z_max: float, units: str) -> None:
+    """Say so if a requested grid passes the trained range, for h = 0.7."""
+    to_mpc = {"1/Mpc": 1.0, "h/Mpc": 0.7}
+    if k_max * to_mpc[units] > pk.k_range[1] * to_mpc[pk.units] or z_max > pk.z_range[1]:
+        warnings.warn(
+            f"k up to {k_max:g} {units} and z up to {z_max:g} are asked of a model trained to "
+            f"{pk.k_range[1]:.3g} {pk.units} and z = {pk.z_range[1]:.3g}. Beyond those it follows "
+            "the shape of Halofit.",
+            stacklevel=2,
+        )
+
+
+# A chain that builds an adapter at each step must not read the file at each step.
+@cache
+def _shipped(name: str, gravity_only: bool) -> PowerSpectrum:
+    return spectrum(load(name), gravity_only)

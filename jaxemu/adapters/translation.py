@@ -1,0 +1,201 @@
+"""From another code's parameters to a model's, so that none is dropped."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxemu.cosmo.parameters import DEFAULTS, T_CMB
+from jaxemu.cosmo.power import FEEDBACK, PowerSpectrum
+from jaxemu.cosmo.power_parameters import DERIVED_H_TOLERANCE, MEANINGS
+from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA, RULES, Quantities, Rule
+from jaxemu.tracing import is_traced, namespace
+
+# What a model takes for granted unless it has a parameter of that name: the value, and a
+# tolerance that spans the conventions in use.
+ASSUMED = {
+    "Omega_k": (0.0, 1e-6),
+    "N_eff": (3.044, 0.005),
+    "T_cmb": (T_CMB, 0.001),
+    "T_ncdm": (0.71611, 1e-4),
+    "Y_He": (0.245, 0.01),
+    "m_sterile": (0.0, 0.0),
+    "alpha_s": (0.0, 0.0),
+    "beta_s": (0.0, 0.0),
+    "k_pivot": (0.05, 1e-6),
+    "cs2": (1.0, 0.0),
+    "mu_0": (0.0, 0.0),
+}
+EQUAL_MASSES = "equal_masses"  # how many neutrinos share the mass equally
+
+_ROUNDING = 1e-4
+# Codes differ in their eV per omega_nu, in counting neutrinos as matter, and a little in sigma_8.
+_CONVENTIONS = {"omega_m": 0.02, "omega_nu": 0.02, "sigma_8": 0.01}
+_RULES = (
+    *RULES,
+    Rule("H0", ("h",), lambda h: 100 * h),
+    Rule("m_nu", ("omega_nu",), lambda density: density * NEUTRINO_EV_PER_OMEGA),
+    Rule("omega_c", ("omega_m", "omega_b", "omega_nu"), lambda m, b, nu: m - b - nu),
+    Rule("ln10^10A_s", ("A_s",), lambda A_s: namespace(A_s).log(1e10 * A_s)),
+)
+
+
+class Unsupported(ValueError):
+    """The set-up asks for physics that the model lacks, so a sampler must stop and not move on."""
+
+
+class _Comparison(NamedTuple):
+    value: Any
+    expected: Any
+    tolerance: Any
+    complaint: str  # with a field for each of the two values
+
+
+class Translator:
+    """Reads a model's parameters from those of a host code.
+
+    Args:
+        names: From the host's names to standard ones, or to None if P(k, z) does not depend on
+            them. Of two names for one thing the earlier is used, and the later must agree.
+        ignore: Host names that the user allows to differ from the model.
+        spelling: How the host writes the name of a parameter that only this model has.
+    """
+
+    def __init__(
+        self,
+        pk: PowerSpectrum,
+        names: Mapping[str, str | None],
+        ignore: Collection[str] = (),
+        spelling: Callable[[str], str] = str,
+    ) -> None:
+        renamed = dict(pk.parameters.names)
+        self.pk, self.ignore = pk, {ignore} if isinstance(ignore, str) else set(ignore)
+        self._free = {renamed.get(name, name): name for name in pk.space.names}
+        self._held = {renamed.get(name, name): value for name, value in pk.parameters.fixed}
+        self._own = {meaning(name): name for name in (*self._free, *self._held)}
+        self.names = {**names, **{spelling(n): n for n in self._own if n not in MEANINGS}}
+
+    def check(self, names: Collection[str]) -> None:
+        """Raise `Unsupported` if one of these names is unknown, or if one more is needed."""
+        given = dict.fromkeys(names, 1.0)
+        self._inputs(self._known(given, self._sources(given)))
+
+    def parameters(self, given: Mapping[str, Any]) -> Float[Any, " d"]:
+        """The model's free parameters, from the host's.
+
+        Outside the domain this raises ValueError, and for a value that the model cannot honour,
+        `Unsupported`. Traced values give NaN in both cases.
+        """
+        sources = self._sources(given)
+        known = self._known(given, sources)
+        theta = self.pk.stack(self._inputs(known))
+        for name in [name for name in given if self.names.get(name) and name not in self.ignore]:
+            for comparison in self._comparisons(name, given, sources, known, theta):
+                theta = theta * _agreement(name, comparison)
+        return theta
+
+    def _sources(self, given: Mapping[str, Any]) -> dict[str, str]:
+        """For each thing that is given, the host's name that it is read from."""
+        sources: dict[str, str] = {}
+        for name in sorted((n for n in self.names if n in given), key=self.ignore.__contains__):
+            if standard := self.names[name]:
+                sources.setdefault(meaning(standard), name)
+        usable = {*self._own, *ASSUMED, EQUAL_MASSES}
+        unknown = [name for name in given if name not in self.names]
+        unknown += [name for thing, name in sources.items() if thing not in usable]
+        if unknown := [name for name in unknown if name not in self.ignore]:
+            raise Unsupported(
+                f"The model does not know {', '.join(unknown)}. Remove what it cannot use, or "
+                "list it in `ignore` if the spectrum need not depend on it."
+            )
+        return sources
+
+    def _known(self, given: Mapping[str, Any], sources: Mapping[str, str]) -> Quantities:
+        fallback = DEFAULTS | {name: value for name, value in self._held.items() if value != "cmb"}
+        if self._own["omega_nu"] != "omega_nu" and self._own["omega_nu"] in self._held:
+            del fallback["omega_nu"]  # held under another name, from which it follows
+        values = {name: value for name, value in fallback.items() if meaning(name) not in sources}
+        values |= {str(self.names[name]): given[name] for name in sources.values()}
+        return Quantities(values, _RULES)
+
+    def _inputs(self, known: Quantities) -> dict[str, Any]:
+        inputs = {}
+        for standard, own in self._free.items():
+            other = {"sigma_8": "A_s", "A_s": "sigma_8"}.get(standard, "")
+            if standard in known:
+                inputs[own] = known[standard]
+            elif other in known and self.pk.parameters.knows(other):
+                inputs[other] = known[other]
+            else:
+                raise Unsupported(self._missing(standard))
+        return inputs
+
+    def _missing(self, standard: str) -> str:
+        names = [n for n, s in self.names.items() if s and meaning(s) == meaning(standard)]
+        advice = " Or use its `gravity_only` form." if standard == FEEDBACK else ""
+        return (
+            f"The model needs {standard}, which does not follow from the given parameters. "
+            f"The names that bear on it are {', '.join(names)}.{advice}"
+        )
+
+    def _comparisons(
+        self,
+        name: str,
+        given: Mapping[str, Any],
+        sources: Mapping[str, str],
+        known: Quantities,
+        theta: Any,
+    ) -> Iterator[_Comparison]:
+        """What must hold for the parameter `name` to be honoured; nothing if it is an input."""
+        value, standard = given[name], str(self.names[name])
+        thing = meaning(standard)
+        own, source = self._own.get(thing), sources[thing]
+        if source != name:
+            values = known if standard in known else self.pk.parameters.values(theta)
+            expected = values.get(standard, np.nan)
+            tolerance = _CONVENTIONS.get(thing, _ROUNDING) * abs(expected)
+            yield _Comparison(value, expected, tolerance, f"{name} = {{}}, but {source} gives {{}}")
+        elif own in self._held and self._held[own] == "cmb":
+            complaint = "h = {}, but the model derives it from the CMB's acoustic scale as {}"
+            derived = self.pk.parameters.values(theta)["h"]
+            yield _Comparison(known["h"], derived, DERIVED_H_TOLERANCE, complaint)
+        elif own in self._held:
+            held = float(self._held[own])
+            complaint = f"{name} gives {own} = {{}}, but the model holds it at {{}}"
+            yield _Comparison(known.get(own, np.nan), held, _ROUNDING * abs(held), complaint)
+        elif thing == EQUAL_MASSES and value != 3 and known["omega_nu"] > 0:
+            warnings.warn(
+                "The model knows only the sum of the neutrino masses, and not how it is split. "
+                f"Use three equal masses, or list {name} in `ignore`.",
+                stacklevel=2,
+            )
+        elif own is None and thing in ASSUMED:
+            yield _Comparison(value, *ASSUMED[thing], f"{name} = {{}}, but the model assumes {{}}")
+
+
+def meaning(standard: str) -> str:
+    """The thing that a standard name sets: H0 and h both set h."""
+    return MEANINGS.get(standard, standard)
+
+
+def joined(cosmology: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+    """A host's parameters and those given to its adapter, none of which may be in both."""
+    if twice := [name for name in others if name in cosmology]:
+        raise Unsupported(f"{', '.join(twice)} comes from the cosmology; do not give it again.")
+    return {**cosmology, **others}
+
+
+def _agreement(name: str, comparison: _Comparison) -> Any:
+    """1 if the two values agree; else NaN, or an error if they are concrete."""
+    value, expected, tolerance, complaint = comparison
+    close = abs(value - expected) <= tolerance
+    if is_traced(close):
+        return namespace(close).where(close, 1.0, np.nan)
+    if not close:
+        raise Unsupported(
+            f"{complaint.format(f'{value:.6g}', f'{expected:.6g}')}. Change it, choose another "
+            f"model, or list {name} in `ignore` to accept the difference."
+        )
+    return 1.0

@@ -1,0 +1,133 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from cobaya import LoggedError, get_model, run
+
+from jaxemu.cosmo import hubble_from_cmb
+from jaxemu.io.stored import Info
+
+NAME = "jaxemu.adapters.cobaya.JaxemuPk"
+K = np.geomspace(2e-3, 1, 30)
+REQUEST = {"z": [0.5, 1.5], "k_max": 1.0}
+PARAMS = {"ombh2": 0.0225, "omch2": 0.12, "H0": 68.0, "As": 2.1e-9, "ns": 0.96, "w": -0.9}
+OURS = {"model": "camb", "gravity_only": True}
+BESIDE = OURS | {"provides": ["Pk_interpolator", "sigma8"]}
+NEEDS = {"Pk_interpolator": REQUEST, "sigma8": None, "H0": None}
+DISTANCES = {"omegam": None, "comoving_radial_distance": {"z": [1.0]}}
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model knows only the sum")
+
+
+def model(theory, requires=NEEDS, **changes):
+    params = {name: value for name, value in (PARAMS | changes).items() if value is not None}
+    likelihood = {"flat": {"external": lambda _self=None: 0.0, "requires": requires}}
+    return get_model({"theory": theory, "likelihood": likelihood, "params": params})
+
+
+def provider(*arguments, **changes):
+    made = model(*arguments, **changes)
+    assert made.loglike({}, return_derived=False) == 0
+    return made.provider
+
+
+def test_it_stands_in_for_camb_with_that_codes_default_neutrinos():
+    linear = NEEDS | DISTANCES | {"Pk_interpolator": REQUEST | {"nonlinear": False}}
+    settings = {"extra_args": {"num_massive_neutrinos": 3}}
+    theirs = provider({"camb": settings}, linear)
+    ours = provider({"camb": settings, NAME: BESIDE}, linear)
+    assert not ours.model.theory["camb"].needs_perts
+    assert ours.get_param("sigma8") == pytest.approx(theirs.get_param("sigma8"), rel=1e-3)
+    assert ours.get_param("omegam") == theirs.get_param("omegam")
+    # With two redshifts CAMB cannot make an interpolator, so its grid is the reference.
+    k, z, grid = theirs.model.theory["camb"].get_Pk_grid(nonlinear=False)
+    inside = (k > 2e-3) & (k < 1)
+    found = ours.get_Pk_interpolator(nonlinear=False).P(z, k[inside])
+    np.testing.assert_allclose(found, grid[:, inside], rtol=3e-3)
+
+
+def test_alone_it_gives_the_model_between_the_nodes_too(camb, point):
+    requires = NEEDS | {"Pk_grid": {"z": 0.77, "k_max": 2.0}, "omegam": None, "As": None}
+    changes = {"As": None, "sigma8": 0.8, "wa": -0.2, "mnu": 0.09314, "HMCode_logT_AGN": 7.9}
+    found = provider({NAME: {"model": camb}}, requires, **changes)
+    z = np.array([0.0, 0.31, 1.42])
+    np.testing.assert_allclose(found.get_Pk_interpolator().P(z, K), camb(point, K, z), rtol=2e-4)
+    k, nodes, grid = found.get_Pk_grid()
+    assert {0.5, 0.77, 1.5} <= set(nodes) and k[-1] >= 2 and grid.shape == (len(nodes), len(k))
+    assert found.get_param("omegam") == pytest.approx(0.1435 / 0.68**2)
+    assert found.get_param("As") == pytest.approx(float(camb.A_s(point)), rel=1e-5, abs=0)
+    with pytest.raises(LoggedError, match="not requested"):
+        found.get_Pk_grid(nonlinear=False)
+
+
+def test_a_chain_recovers_the_truth_and_stays_in_the_domain(camb, point, tmp_path):
+    point |= {"w_a": 0.0, "omega_nu": 0.0, "omega_m": 0.1425}
+    truth = provider({NAME: OURS}, As=None, sigma8=0.8).get_Pk_interpolator().logP(0.5, K[:10])
+
+    def loglike(_self=None):
+        residual = _self.provider.get_Pk_interpolator().logP(0.5, K[:10]) - truth
+        return -0.5 * np.sum((residual / 0.1) ** 2)
+
+    sampled = {"sigma8": {"prior": {"min": 0.3, "max": 1.5}, "ref": 0.8, "proposal": 0.02}}
+    info = {
+        "theory": {NAME: OURS},
+        "likelihood": {"power": {"external": loglike, "requires": NEEDS}},
+        "params": PARAMS | sampled | {"As": {"derived": True}},
+        "sampler": {"mcmc": {"max_samples": 400, "seed": 1, "Rminus1_stop": 1e-9}},
+        "output": str(tmp_path / "chain"),
+    }
+    _, sampler = run(info)
+    chain = sampler.products()["sample"]
+    mean, std = chain.mean()[0], np.sqrt(chain.cov()[0, 0])
+    # On linear scales P goes as sigma_8^2, so ten points of 10% give sigma_8 to 5% / sqrt(10).
+    assert std == pytest.approx(0.8 * 0.05 / np.sqrt(10), rel=0.2)
+    assert mean == pytest.approx(0.8, abs=0.3 * std)
+    ratio = chain["As"] / chain["sigma8"] ** 2
+    np.testing.assert_allclose(ratio, float(camb.A_s(point)) / 0.64, rtol=1e-5)
+    assert sampler.model.loglike({"sigma8": 1.4}, return_derived=False) == -np.inf
+
+
+def test_h0_comes_from_camb_where_theta_is_sampled():
+    by_theta = provider({"camb": None, NAME: BESIDE}, H0=None, cosmomc_theta=0.0104, tau=0.05)
+    by_h0 = provider({NAME: OURS}, H0=by_theta.get_param("H0"), mnu=0.06)
+    assert by_theta.get_Pk_interpolator().P(1, 0.1) == by_h0.get_Pk_interpolator().P(1, 0.1)
+
+
+def test_h0_goes_to_camb_from_a_model_that_derives_it():
+    ours = {"model": "coyote", "provides": ["Pk_interpolator", "H0"]}
+    requires = {"Pk_interpolator": {"z": 0.0, "k_max": 1.0}, "Hubble": {"z": [0.0]}}
+    found = provider({"camb": {"requires": ["H0"]}, NAME: ours}, requires, H0=None, mnu=0.0)
+    h = float(hubble_from_cmb(0.1425, 0.0225, -0.9))
+    assert found.get_Hubble(0.0)[0] == pytest.approx(100 * h, rel=1e-5)
+    assert found.get_Pk_interpolator().P(0.0, 0.1) > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "message"),
+    [
+        ({}, {"omk": 0.01}, "omk = 0.01"),
+        ({"nnu": 3.5}, {}, "nnu = 3.5"),
+        ({}, {"nrun": 0.01}, "nrun = 0.01"),
+        ({}, {"HMCode_A_baryon": 3.0}, "does not know HMCode_A_baryon"),
+        ({}, {"HMCode_logT_AGN": 7.8}, "does not know HMCode_logT_AGN"),
+        ({"dark_energy_model": "EarlyQuintessence"}, {"w": None}, "dark_energy_model"),
+        ({}, {"w": None, "w_0": -0.9}, "camb would run without w_0"),
+        ({}, {"ns": None}, "needs n_s"),
+    ],
+)
+def test_what_the_model_cannot_honour_stops_the_run(settings, changes, message):
+    theory = {NAME: BESIDE, "camb": {"extra_args": settings}}
+    with pytest.raises(LoggedError, match=message):
+        provider(theory, **changes)
+
+
+def test_requests_that_it_cannot_meet_are_named(camb):
+    cold = dataclasses.replace(camb, info=Info(matter="cold"))
+    with pytest.raises(LoggedError, match="only the spectrum of delta_nonu"):
+        model({NAME: OURS | {"model": cold}})
+    with pytest.raises(LoggedError, match="requested for Weyl"):
+        model({NAME: OURS}, {"Pk_grid": REQUEST | {"vars_pairs": [("Weyl", "Weyl")]}})
+    with pytest.raises(LoggedError, match="Set the option `model`"):
+        model({NAME: None})
+    with pytest.warns(UserWarning, match="z up to 9 are asked of a model trained to"):
+        model({NAME: OURS}, {"Pk_grid": {"z": 9.0, "k_max": 1.0}})

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxemu
+from jaxemu.adapters.spectra import spectrum
+from jaxemu.adapters.translation import ASSUMED, Translator, Unsupported
+from jaxemu.cosmo import hubble_from_cmb
+from jaxemu.cosmo.power_parameters import MEANINGS
+
+NAMES = {name: name for name in (*MEANINGS, *ASSUMED)} | {"tau": None}
+
+
+@given(seed=st.integers(0, 10**6))
+def test_other_names_give_the_same_point(camb, seed):
+    theta = camb.space.sample(1, seed)[0]
+    p = dict(zip(camb.space.names, theta, strict=True))
+    h, matter, baryons, neutrinos = (p.pop(n) for n in ("h", "omega_m", "omega_b", "omega_nu"))
+    p |= {"H0": 100 * h, "Omega_b": baryons / h**2, "m_nu": 93.14 * neutrinos, "tau": 0.05}
+    p["Omega_c"] = (matter - baryons - neutrinos) / h**2
+    p["S_8"] = p.pop("sigma_8") * np.sqrt(matter / h**2 / 0.3)
+    np.testing.assert_allclose(Translator(camb, NAMES).parameters(p), theta, rtol=1e-12)
+
+
+def test_a_users_own_names_are_filled_and_held_values_checked(relabelled, point):
+    ranges = {"cdm": (0.1, 0.14), "hubble": (60, 80), "lnA": (2, 4), "N_eff": (2, 4)}
+    names = {"cdm": "omega_c", "hubble": "H0", "lnA": "ln10^10A_s"}
+    pk = relabelled(ranges, names=names, fixed={"omega_b": 0.0225, "n_s": 0.96, "m_nu": 0.09314})
+    translator = Translator(pk, NAMES)
+    host = {"omega_m": 0.1435, "h": 0.68, "A_s": 2e-9, "N_eff": 3.5}
+    np.testing.assert_allclose(translator.parameters(host), [0.12, 68, np.log(20), 3.5])
+    translator.parameters(host | {"Omega_b": 0.0225 / 0.68**2, "omega_nu": 0.001, "w_0": -1})
+    for name, value in {"Omega_b": 0.05, "omega_nu": 0, "w_a": 0.1, "n_s": 0.97}.items():
+        with pytest.raises(Unsupported, match=f"{name} gives .* holds it at"):
+            translator.parameters(host | {name: value})
+    with pytest.raises(Unsupported, match="does not know log10_T_agn"):
+        translator.parameters(host | {"log10_T_agn": 7.8})
+
+
+def test_a_derived_h_is_checked():
+    translator = Translator(jaxemu.load("coyote"), NAMES)
+    host = {"omega_m": 0.14, "omega_b": 0.0225, "n_s": 0.96, "sigma_8": 0.8}
+    h = float(hubble_from_cmb(0.14, 0.0225))
+    theta = translator.parameters(host)
+    np.testing.assert_array_equal(translator.parameters(host | {"H0": 100 * h + 0.1}), theta)
+    with pytest.raises(Unsupported, match="acoustic scale"):
+        translator.parameters(host | {"H0": 100 * h + 0.3})
+
+
+@pytest.mark.parametrize("name", [*ASSUMED, "f_R0"])
+def test_other_physics_is_refused_unless_ignored(camb, point, name):
+    host = point | {name: 0.5}
+    with pytest.raises(Unsupported, match=name):
+        Translator(camb, NAMES).parameters(host)
+    np.testing.assert_array_equal(Translator(camb, NAMES, name).parameters(host), camb.stack(point))
+
+
+def test_the_usual_conventions_pass(camb, point):
+    usual = {"N_eff": 3.046, "T_cmb": 2.726, "Y_He": 0.24, "Omega_k": 1e-16, "m_nu": 0.09407}
+    Translator(camb, NAMES).parameters(point | usual)
+
+
+def test_two_names_for_one_thing_must_agree(camb, point):
+    translator, A_s = Translator(camb, NAMES), float(camb.A_s(point))
+    translator.parameters(point | {"A_s": A_s, "H0": 68.0})
+    for name, value in {"A_s": 1.05 * A_s, "H0": 68.1}.items():
+        with pytest.raises(Unsupported, match=f"{name} = .*, but .* gives"):
+            translator.parameters(point | {name: value})
+
+
+def test_the_domain_is_told_from_the_set_up(camb, point):
+    translator = Translator(camb, NAMES)
+    with pytest.raises(ValueError, match="n_s = 2 is outside") as caught:
+        translator.parameters(point | {"n_s": 2.0})
+    assert not isinstance(caught.value, Unsupported)
+    del point["log10_T_agn"]
+    with pytest.raises(Unsupported, match=r"needs log10_T_agn.*gravity_only"):
+        translator.check(point)
+
+
+def test_a_spectrum_comes_from_a_name_a_file_or_a_model(camb, tmp_path):
+    camb.save(tmp_path / "pk.npz")
+    for source in ("camb", tmp_path / "pk.npz", str(tmp_path / "pk.npz"), camb):
+        assert spectrum(source).space == camb.space
+        assert spectrum(source, gravity_only=True).space == camb.gravity_only().space
+    with pytest.raises(ValueError, match="got a BaryonFactor"):
+        spectrum(camb.baryon_factor)
