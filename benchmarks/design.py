@@ -93,8 +93,6 @@ def run_long():
     default, random = generated(), error(generated(criterion=None))
     name, peer = "Halofit from 37 runs, rms error", "random hypercube"
     yield Row(f"{name}, default design", error(default), "%", peer, random, "< random")
-    for criterion in ("projection", "entropy", "imse"):
-        yield Row(f"{name}, {criterion}", error(generated(criterion=criterion)), "%", peer, random)
     proposed, drawn = (
         error(fitted(np.vstack([e.theta, more(e, s)]) for s, e in enumerate(default)))
         for more in (lambda e, s: design.augment(e, 10, s), lambda e, s: space.sample(10, s))

@@ -52,8 +52,11 @@ def _parse(document: dict[str, Any]) -> Ranges:
     for name, value in fixed.items():
         if name in parameters:
             raise ValueError(f"{name} is both varied and fixed.")
-        if not (_is_number(value) or isinstance(value, str)):
-            raise ValueError(f"the fixed value of {name} must be one number, not {value!r}.")
+        if not (_is_number(value) or (isinstance(value, str) and value.strip("+-.0123456789e "))):
+            raise ValueError(
+                f"the fixed value of {name} must be a word, or a number without quotes; "
+                f"got {value!r}."
+            )
     return Ranges(Space({name: _range(name, entry) for name, entry in parameters.items()}), fixed)
 
 

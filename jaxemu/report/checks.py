@@ -48,7 +48,7 @@ def plot_sobol(indices: SobolIndices, names: Sequence[str], layout: Layout | Non
         for line, curve in zip(lines, first[leading, i], strict=True):
             panel.plot(layout.x, curve, ":", color=line.get_color())
         panel.set_title(plain(layout.slices[i]))
-    axes[0, 0].set_ylabel("share of the variance")
+    axes[0, 0].set(ylabel="share of the variance", ylim=(-0.03, 1.03))
     figure.legend(lines, [plain(names[i]) for i in leading], loc="outside right upper")
     layout.label_x(axes)
     return figure

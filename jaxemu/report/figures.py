@@ -109,15 +109,21 @@ def plot_sweeps(
     changes = np.log(found.outputs / found.at_centre) if log else found.outputs - found.at_centre
     names = space.names[:MOST_PARAMETERS]
     width = min(3.4, 12 / len(names))
-    figure, axes = grid(len(layout.shown), len(names), width, 2.1, sharex=True, sharey="row")
+    single = len(layout.x) == 1  # one number is drawn against the parameter itself
+    share = {"sharex": "col" if single else True, "sharey": "row"}
+    figure, axes = grid(len(layout.shown), len(names), width, 2.1, **share)
     for (row, column), panel in np.ndenumerate(axes):
         curves = layout.curves(changes[column])[:, layout.shown[row]]
-        for curve, colour in zip(curves, shades(len(curves)), strict=True):
-            panel.plot(layout.x, curve, color=colour, linewidth=1, **layout.style)
+        if single:
+            panel.plot(found.values[column], curves, color=BLUE, **layout.style)
+        else:
+            panel.set_prop_cycle(color=shades(len(curves)))
+            panel.plot(layout.x, curves.T, linewidth=1, **layout.style)
         panel.set_title(plain(names[column]) if row == 0 else "")
     for panel, i in zip(axes[:, 0], layout.shown, strict=True):
         panel.set_ylabel(f"{plain(layout.slices[i])}\nchange{' in ln' if log else ''}".strip())
-    layout.label_x(axes)
+    if not single:
+        layout.label_x(axes)
     return figure
 
 

@@ -107,21 +107,14 @@ def sensitivity(model: Any, space: Space, layout: Layout, log: bool) -> Section:
     indices = analysis.sobol_indices(part, space, n=_SOBOL_SAMPLES, log=log)
     first, total = (index.mean(axis=(1, 2)).clip(0, 1) for index in indices)
     shares = [[space.names[i], f"{first[i]:.1%}", f"{total[i]:.1%}"] for i in np.argsort(-total)]
-    return Section(
-        "What each parameter does",
-        [Grid(["Share of the variance, on average", "Alone", "With interactions"], shares)],
-        [
-            Picture(
-                figures.plot_sweeps(part, shown, space, log),
-                "Each parameter from its lower limit (light) to its upper limit (dark), "
-                "with the others in mid-range.",
-            ),
-            Picture(
-                checks.plot_sobol(indices, space.names, shown),
-                "Sobol indices: each parameter alone (dotted) and with its interactions (solid).",
-            ),
-        ],
-    )
+    table = Grid(["Share of the variance, on average", "Alone", "With interactions"], shares)
+    ends = "(light to dark) " * (len(shown.x) > 1)
+    caption = f"Each parameter from low to high {ends}while the others stay in mid-range."
+    pictures = [Picture(figures.plot_sweeps(part, shown, space, log), caption)]
+    if len(shown.x) > 1:
+        caption = "Sobol indices: each parameter alone (dotted) and with its interactions (solid)."
+        pictures.append(Picture(checks.plot_sobol(indices, space.names, shown), caption))
+    return Section("What each parameter does", [table], pictures)
 
 
 def _errors(checked: list[Tested], more: Section) -> tuple[list[Finding], list[Section]]:
@@ -145,23 +138,20 @@ def _errors(checked: list[Tested], more: Section) -> tuple[list[Finding], list[S
 
 
 def _inside(emulator: Emulator, layout: Layout) -> Section:
-    what = "logarithm" if emulator.transform == "log" else "output"
-    what += ", less its baseline" * (len(emulator.layers) > 1)
-    return Section(
-        "Inside the model",
-        pictures=[
-            Picture(
-                figures.plot_basis(emulator, layout),
-                f"The mean and the leading principal components of the {what}.",
-            ),
-            Picture(
-                figures.plot_weights(emulator),
-                "The components' weights over the most active parameters. Smooth is easy to learn.",
-            ),
-            Picture(
-                figures.plot_correlations(emulator),
-                "Each kernel's correlation across half a range. Near 1, the weights are nearly "
-                "linear or flat that way; near 0, they are hard to predict.",
-            ),
-        ],
-    )
+    pictures = [
+        Picture(
+            figures.plot_weights(emulator),
+            "The components' weights over the most active parameters. Smooth is easy to learn.",
+        ),
+        Picture(
+            figures.plot_correlations(emulator),
+            "Each kernel's correlation across half a range. Near 1, the weights are nearly linear "
+            "or flat that way; near 0, they are hard to predict.",
+        ),
+    ]
+    if len(layout.x) > 1:
+        what = "logarithm" if emulator.transform == "log" else "output"
+        what += ", less its baseline" * (len(emulator.layers) > 1)
+        caption = f"The mean and the leading principal components of the {what}."
+        pictures.insert(0, Picture(figures.plot_basis(emulator, layout), caption))
+    return Section("Inside the model", pictures=pictures)

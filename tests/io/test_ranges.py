@@ -46,6 +46,7 @@ def test_every_way_to_write_a_range(tmp_path, text):
         ("a = {range = [0, 1], log = true}", "unknown key 'log'"),
         ("a = {range = [0, 1], transform = 'log'}", "exclude zero"),
         ("a = [0, 1]\n[fixed]\na = 1", "both varied and fixed"),
+        ("a = [0, 1]\n[fixed]\nh = '0.7'", "without quotes"),
         ("b = [0, 1]\n[parameters]\na = [0, 1]", "b must stand under"),
     ],
 )

@@ -90,3 +90,8 @@ def test_the_verdict_on_error_bars(factor, answer):
 def test_the_verdict_on_chains(flaw):
     sound = {"r_hat": 1.01, "ess": 300, "divergences": 0, "chains": 2, "draws": 250}
     assert verdict.chains(sound | flaw).status == ("warning" if flaw else "good")
+
+
+def test_one_number_is_swept_against_the_parameter_itself():
+    line = report.plot_sweeps(lambda theta: theta.prod(-1), space=SPACE).axes[1].lines[0]
+    np.testing.assert_allclose(line.get_ydata(), 1.5 * (line.get_xdata() - 0.5), atol=1e-12)
