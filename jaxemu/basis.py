@@ -6,19 +6,20 @@ from jaxtyping import Array, Float
 
 from jaxemu.io.stored import Stored
 from jaxemu.precision import matmul
+from jaxemu.tracing import AnyArray
 
 
 class Basis(Stored, kind="basis"):
     """Flat outputs as `mean + weights @ vectors`. `vectors / scale` are orthogonal."""
 
-    mean: Float[Array, " m"]
-    scale: Float[Array, " #m"]
-    vectors: Float[Array, "q m"]
+    mean: Float[AnyArray, " m"]
+    scale: Float[AnyArray, " #m"]
+    vectors: Float[AnyArray, "q m"]
 
 
 @jax.jit(static_argnames="each_output")
 def standardise(
-    y: Float[Array, "n m"], each_output: bool = False
+    y: Float[AnyArray, "n m"], each_output: bool = False
 ) -> tuple[Float[Array, "n m"], Float[Array, " m"], Float[Array, " #m"]]:
     """`(y - mean) / scale`, the mean and the scale: one number, or one for `each_output`."""
     mean = y[0] + (y - y[0]).mean(0)  # exact for a constant output
@@ -34,7 +35,7 @@ def standardise(
 
 @jax.jit(static_argnames=("components", "each_output"))
 def principal_components(
-    y: Float[Array, "n m"], components: int | None = None, each_output: bool = False
+    y: Float[AnyArray, "n m"], components: int | None = None, each_output: bool = False
 ) -> tuple[Basis, Float[Array, "n q"]]:
     """The basis of Eq. 13, and the runs' weights in it, each of unit variance."""
     standard, mean, scale = standardise(y, each_output)
@@ -49,16 +50,16 @@ def dual_vectors(basis: Basis) -> Float[Array, "m q"]:
     """The matrix that takes centred outputs to their least-squares weights (Eq. B9)."""
     standard = basis.vectors / basis.scale
     power = (standard**2).sum(1)
-    return (standard / basis.scale).T / jnp.where(power > 0, power, 1.0)
+    return jnp.transpose(standard / basis.scale) / jnp.where(power > 0, power, 1.0)
 
 
 @jax.jit
-def project(basis: Basis, y: Float[Array, "*batch m"]) -> Float[Array, "*batch q"]:
+def project(basis: Basis, y: Float[AnyArray, "*batch m"]) -> Float[Array, "*batch q"]:
     """The weights that best describe `y`."""
     return matmul(y - basis.mean, dual_vectors(basis))
 
 
 @jax.jit
-def expand(basis: Basis, weights: Float[Array, "*batch q"]) -> Float[Array, "*batch m"]:
+def expand(basis: Basis, weights: Float[AnyArray, "*batch q"]) -> Float[Array, "*batch m"]:
     """The outputs that `weights` describe (Eq. 11)."""
-    return basis.mean + matmul(weights, basis.vectors)
+    return matmul(weights, basis.vectors) + basis.mean

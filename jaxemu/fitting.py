@@ -69,8 +69,9 @@ def fit(
         y = _checked_runs(theta, y, transform)
         noise = checked_noise(noise, y, transform)
         if isinstance(baseline, Emulator):
-            baseline = baselines.emulator_layers(baseline, space, y.shape[1:], transform)
-        elif baseline is not None and not callable(baseline):
+            layers = baselines.emulator_layers(baseline, space, y.shape[1:], transform)
+            return _fit(space, theta, y, noise, layers, recipe, progress)
+        if baseline is not None and not callable(baseline):
             raise ValueError("The baseline must be a function of the parameters, or an emulator.")
         return _fit(space, theta, y, noise, baseline or (), recipe, progress)
 

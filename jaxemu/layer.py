@@ -17,6 +17,7 @@ from jaxemu.io.stored import Stored
 from jaxemu.model import call
 from jaxemu.precision import Float64, in_float64
 from jaxemu.space import Space
+from jaxemu.tracing import AnyArray
 
 
 class Layer(Stored, kind="layer"):
@@ -27,8 +28,8 @@ class Layer(Stored, kind="layer"):
 
     space: Space = eqx.field(static=True)
     basis: Basis
-    tail: Float[Array, "t m"]
-    rest: Float[Array, " m"]
+    tail: Float[AnyArray, "t m"]
+    rest: Float[AnyArray, " m"]
     regression: Float64[tuple[InputMap, GaussianProcess]]
     uncertainty: Float64[Uncertainty]
 

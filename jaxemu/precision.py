@@ -64,9 +64,12 @@ def _widen(node: Any) -> Any:
         floating = jnp.issubdtype(jnp.result_type(node), jnp.floating)
         return jnp.asarray(node, jnp.float64) if floating else node
     leaves, structure = jax.tree.flatten(node.value)
-    return structure.unflatten(
-        _widen(leaf) + _widen(excess) if leaf.dtype == np.float32 else _widen(leaf)
-        for leaf, excess in zip(leaves, node.excess, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            _widen(leaf) + _widen(excess) if leaf.dtype == np.float32 else _widen(leaf)
+            for leaf, excess in zip(leaves, node.excess, strict=True)
+        ],
     )
 
 
@@ -86,7 +89,7 @@ def in_float64(function: Callable[..., _Tree]) -> Callable[..., _Tree]:
         callers = float_type()
 
         def narrowed(*leaves: jax.Array) -> _Tree:
-            result = widened(*structure.unflatten(leaves))
+            result = widened(*jax.tree.unflatten(structure, leaves))
             return jax.tree.map(lambda leaf: leaf.astype(callers), result)
 
         return _bind(narrowed, [jnp.asarray(leaf) for leaf in leaves])
@@ -101,7 +104,7 @@ _island.multiple_results = True
 def _bind(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     with jax.enable_x64():
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
-    return jax.tree.structure(shapes).unflatten(_island.bind(*operands, program=program))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _island.bind(*operands, program=program))
 
 
 def _evaluate(*operands: jax.Array, program: Any) -> list[jax.Array]:

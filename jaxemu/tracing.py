@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# A model holds NumPy arrays on the host, and JAX arrays under jit.
+AnyArray = jax.Array | np.ndarray
+
 
 def is_traced(tree: Any) -> bool:
     """Whether JAX is tracing any leaf of `tree`."""

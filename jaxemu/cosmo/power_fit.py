@@ -54,7 +54,7 @@ def fit_power(
     if matter not in ("total", "cold"):
         raise ValueError(f'matter must be "total" or "cold"; got {matter!r}.')
     k, z = (np.atleast_1d(as_floats(axis, name)) for axis, name in ((k, "k"), (z, "z")))
-    order = (..., *np.ix_(np.argsort(z.ravel()), np.argsort(k.ravel())))
+    order: Any = (..., *np.ix_(np.argsort(z.ravel()), np.argsort(k.ravel())))
     k, z = checked_grid(np.sort(k), np.sort(z), units)
     shape = (len(theta), len(z), len(k))
 
@@ -68,8 +68,8 @@ def fit_power(
         return lambda points: physics_baseline(parameters, points, k, z, units, recipe)
 
     power, linear = on_grid(power), None if linear is None else on_grid(linear)
-    if options.get("noise") is not None:
-        options["noise"] = checked_noise(options["noise"], power, None)[order]
+    if (noise := checked_noise(options.get("noise"), power, None)) is not None:
+        options["noise"] = noise[order]
     scores: dict[str, float] = {}
     if isinstance(baseline, str):
         if baseline not in ("auto", *BASELINES):
@@ -87,7 +87,8 @@ def fit_power(
     own = None
     if linear is not None:
         below = physics("halofit", False) if chosen in BASELINES else None
-        own = fit(space, theta, linear, "log", baseline=below, **options | {"noise": None})
+        options.pop("noise", None)
+        own = fit(space, theta, linear, "log", baseline=below, **options)
     info = {**emulator.info, "matter": matter, "physics": chosen, "physics_trials": scores}
     return PowerSpectrum.from_emulators(
         emulator, k, z, linear=own, fixed=fixed, names=names, units=units, info=info
@@ -107,7 +108,9 @@ def physics_baseline(
         leaves, structure = jax.tree.flatten(parameters.cosmology(theta))
         # One cosmology at a time: any number of them then shares one compiled program.
         rows = zip(*np.broadcast_arrays(theta[:, 0], *leaves)[1:], strict=True)
-        return np.array([_spectrum(structure.unflatten(row), k, z, units, recipe) for row in rows])
+        return np.array(
+            [_spectrum(jax.tree.unflatten(structure, row), k, z, units, recipe) for row in rows]
+        )
 
 
 @jax.jit(static_argnums=(3, 4))

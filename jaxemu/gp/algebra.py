@@ -12,6 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxemu.precision import matmul
+from jaxemu.tracing import AnyArray
 
 
 class Posterior(NamedTuple):
@@ -31,7 +32,7 @@ class Posterior(NamedTuple):
         return remaining_variance(self.whitener, cross, prior)
 
 
-def remaining_variance(whitener: Array, cross: Array, prior: Array) -> Array:
+def remaining_variance(whitener: AnyArray, cross: Array, prior: Array) -> Array:
     """What the runs leave unexplained of the variance `prior`."""
     explained = (matmul(cross, whitener.mT) ** 2).sum(-1)
     return jnp.maximum(prior - explained, 0.0)

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxemu.io.stored import Stored
 from jaxemu.precision import matmul
+from jaxemu.tracing import AnyArray
 
 
 class InputMap(Stored, kind="input-map"):
@@ -17,15 +18,15 @@ class InputMap(Stored, kind="input-map"):
     scale of its own.
     """
 
-    bend: Float[Array, " d"]
-    directions: Float[Array, "d r"]
+    bend: Float[AnyArray, " d"]
+    directions: Float[AnyArray, "d r"]
 
     @classmethod
     def bending(cls, bend: Float[np.ndarray, " d"]) -> "InputMap":
         """The map with these bends and no directions."""
         return cls(bend, np.zeros((len(bend), 0)))
 
-    def __call__(self, unit: Float[Array, "*batch d"]) -> Float[Array, "*batch d+r"]:
+    def __call__(self, unit: Float[AnyArray, "*batch d"]) -> Float[Array, "*batch d+r"]:
         bend = jnp.where(jnp.abs(self.bend) < 1e-9, 1e-9, self.bend)
         x = jnp.log1p(unit * jnp.expm1(bend)) / bend - 0.5
         return jnp.concatenate([x, matmul(x, self.directions)], axis=-1)

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu.precision import matmul
+from jaxemu.tracing import AnyArray
 
 Profile = Callable[[Array], Array]
 
 
 def squared_distance(
-    x1: Float[Array, "a d"], x2: Float[Array, "b d"], beta: Float[Array, "*groups d"]
+    x1: Float[AnyArray, "a d"], x2: Float[AnyArray, "b d"], beta: Float[AnyArray, "*groups d"]
 ) -> Float[Array, "*groups a b"]:
     """The sum over inputs of beta (x1 - x2)^2, as a matrix product. Inputs should be centred."""
     weighted = beta[..., None, :] * x1

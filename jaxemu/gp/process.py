@@ -14,7 +14,7 @@ from jaxemu.gp.algebra import Posterior, condition
 from jaxemu.gp.kernels import PROFILES, Profile, squared_distance
 from jaxemu.io.stored import Stored
 from jaxemu.precision import matmul
-from jaxemu.tracing import namespace
+from jaxemu.tracing import AnyArray, namespace
 
 # Times the number of runs and the prior variance: enough that no Cholesky factorisation fails.
 JITTER = 1e-14
@@ -26,10 +26,10 @@ class Hyperparameters(Stored, kind="hyperparameters"):
     `trend` holds the prior variances of a constant, a linear and a quadratic term.
     """
 
-    beta: Float[Array, "*groups d"]
-    variance: Float[Array, " *groups"]
-    trend: Float[Array, "*groups 3"]
-    nugget: Float[Array, " *groups"]
+    beta: Float[AnyArray, "*groups d"]
+    variance: Float[AnyArray, " *groups"]
+    trend: Float[AnyArray, "*groups 3"]
+    nugget: Float[AnyArray, " *groups"]
 
     @property
     def rho(self) -> Float[np.ndarray, "*groups d"]:
@@ -44,7 +44,7 @@ class Hyperparameters(Stored, kind="hyperparameters"):
         return self.nugget + JITTER * runs * (self.variance + self.trend.sum(-1))
 
     def covariance(
-        self, profile: Profile, x1: Float[Array, "a d"], x2: Float[Array, "b d"]
+        self, profile: Profile, x1: Float[AnyArray, "a d"], x2: Float[AnyArray, "b d"]
     ) -> Float[Array, "*groups a b"]:
         """The covariance between two sets of centred points, without the white part."""
         constant, linear, quadratic = (self.trend[..., i, None, None] for i in range(3))
@@ -53,23 +53,23 @@ class Hyperparameters(Stored, kind="hyperparameters"):
         return stationary + constant + product * (linear + quadratic * product)
 
     def of_runs(
-        self, profile: Profile, x: Float[Array, "n d"], noise: Float[Array, " n"]
+        self, profile: Profile, x: Float[AnyArray, "n d"], noise: Float[AnyArray, " n"]
     ) -> Float[Array, "n n"]:
         """One group's covariance of the training runs, whose known noise has variance `noise`."""
         return self.covariance(profile, x, x) + jnp.diag(self.white(len(x)) + noise)
 
 
-def _standard(x: Array) -> Array:
+def _standard(x: AnyArray) -> Array:
     """Points of the centred cube, scaled to a mean squared length of 1."""
     return x * (12 / x.shape[-1]) ** 0.5
 
 
-def _monomials(x: Float[Array, "*batch d"]) -> Float[Array, "*batch (d+1)*(d+1)"]:
+def _monomials(x: Float[AnyArray, "*batch d"]) -> Float[Array, "*batch (d+1)*(d+1)"]:
     affine = jnp.concatenate([jnp.ones_like(x[..., :1]), _standard(x)], axis=-1)
     return (affine[..., :, None] * affine[..., None, :]).reshape(*x.shape[:-1], -1)
 
 
-def _trend_coefficients(trend: Float[Array, " 3"], x: Array, alpha: Array) -> Array:
+def _trend_coefficients(trend: Float[AnyArray, " 3"], x: AnyArray, alpha: AnyArray) -> Array:
     """The trend's share of the posterior mean, summed over the runs once and for all."""
     degree = np.minimum(np.arange(x.shape[-1] + 1), 1)
     degree = (degree[:, None] + degree).ravel()
@@ -86,10 +86,10 @@ def spans(sizes: Sequence[int]) -> list[slice]:
 class GaussianProcess(Stored, kind="gaussian-process"):
     """The posterior mean of q component weights, in consecutive groups that share a kernel."""
 
-    x: Float[Array, "n d"]
+    x: Float[AnyArray, "n d"]
     hyper: Hyperparameters
-    alpha: tuple[Float[Array, "n _size"], ...]
-    coefficients: Float[Array, "monomials q"]
+    alpha: tuple[Float[AnyArray, "n _size"], ...]
+    coefficients: Float[AnyArray, "monomials q"]
     kernel: str = eqx.field(static=True)
 
     @classmethod
@@ -98,9 +98,9 @@ class GaussianProcess(Stored, kind="gaussian-process"):
         kernel: str,
         hyper: Hyperparameters,
         sizes: Sequence[int],
-        x: Float[Array, "n d"],
-        weights: Float[Array, "n q"],
-        noise: Float[Array, "groups n"],
+        x: Float[AnyArray, "n d"],
+        weights: Float[AnyArray, "n q"],
+        noise: Float[AnyArray, "groups n"],
     ) -> "GaussianProcess":
         """Condition on the `weights` of the runs at `x`. Needs float64."""
         alpha, coefficients = [], []
@@ -122,7 +122,7 @@ class GaussianProcess(Stored, kind="gaussian-process"):
         """Each component's correlation at half an axis."""
         return np.repeat(self.hyper.rho, self.sizes, axis=0)
 
-    def mean(self, point: Float[Array, " d"]) -> Float[Array, " q"]:
+    def mean(self, point: Float[AnyArray, " d"]) -> Float[Array, " q"]:
         """The component weights at one point."""
         distance = squared_distance(point[None], self.x, self.hyper.beta)[:, 0]
         cross = self.hyper.variance[:, None] * PROFILES[self.kernel](distance)
@@ -130,7 +130,7 @@ class GaussianProcess(Stored, kind="gaussian-process"):
         return jnp.concatenate(stationary) + matmul(_monomials(point), self.coefficients)
 
     def conditioned(
-        self, weights: Array, noise: Array, hyper: Hyperparameters | None = None
+        self, weights: AnyArray, noise: AnyArray, hyper: Hyperparameters | None = None
     ) -> "GaussianProcess":
         """The same process on other weights and, if given, with other hyperparameters."""
         chosen = self.hyper if hyper is None else hyper
@@ -139,7 +139,7 @@ class GaussianProcess(Stored, kind="gaussian-process"):
 
 @jax.jit(static_argnums=0)
 def solve(
-    kernel: str, hyper: Hyperparameters, x: Array, weights: Array, noise: Array
+    kernel: str, hyper: Hyperparameters, x: AnyArray, weights: AnyArray, noise: AnyArray
 ) -> tuple[Posterior, Array]:
     """One group's posterior for all the `weights`, and the coefficients of its trend."""
     posterior = condition(hyper.of_runs(PROFILES[kernel], x, noise), weights)

@@ -11,7 +11,7 @@ from jaxemu.gp.algebra import leave_one_out, remaining_variance
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.gp.process import GaussianProcess, Hyperparameters, solve, spans
 from jaxemu.io.stored import Stored
-from jaxemu.tracing import namespace
+from jaxemu.tracing import AnyArray, namespace
 
 # The exact variance costs runs^2 in time and in the file. Past EXACT_RUNS it takes its shape from
 # ANCHORS of the runs, and its size from the leave-one-out errors of them all.
@@ -22,9 +22,9 @@ ANCHORS = 128
 class Uncertainty(Stored, kind="uncertainty"):
     """What the variance of each component's weight needs beyond the `GaussianProcess`."""
 
-    anchors: Float[Array, "a d"]
-    whitener: Float[Array, "groups a a"]
-    scale: Float[Array, " q"]
+    anchors: Float[AnyArray, "a d"]
+    whitener: Float[AnyArray, "groups a a"]
+    scale: Float[AnyArray, " q"]
     draws: GaussianProcess | None  # with a leading axis over draws of the hyperparameters
 
     @classmethod
@@ -60,10 +60,12 @@ class Uncertainty(Stored, kind="uncertainty"):
         draws = self.draws
         return [] if draws is None else [draws.hyper[i] for i in range(len(draws.x))]
 
-    def variance(self, process: GaussianProcess, point: Float[Array, " d"]) -> Float[Array, " q"]:
+    def variance(
+        self, process: GaussianProcess, point: Float[AnyArray, " d"]
+    ) -> Float[Array, " q"]:
         """The variance of each weight at one point: with the nugget, without known noise."""
         own = _variance(process, self.anchors, self.whitener, point)
-        variance = self.scale * own[np.repeat(np.arange(len(own)), process.sizes)]
+        variance = own[np.repeat(np.arange(len(own)), process.sizes)] * self.scale
         if self.draws is None:
             return variance
         others = jax.vmap(GaussianProcess.mean, (0, None))(self.draws, point)
@@ -74,7 +76,9 @@ def _stack(*arrays: Any) -> Any:
     return namespace(arrays).stack(arrays)
 
 
-def _variance(process: GaussianProcess, anchors: Array, whitener: Array, point: Array) -> Array:
+def _variance(
+    process: GaussianProcess, anchors: AnyArray, whitener: AnyArray, point: AnyArray
+) -> Array:
     hyper, profile = process.hyper, PROFILES[process.kernel]
     cross = hyper.covariance(profile, point[None], anchors)
     prior = hyper.covariance(profile, point[None], point[None])[:, 0]
@@ -82,7 +86,7 @@ def _variance(process: GaussianProcess, anchors: Array, whitener: Array, point: 
 
 
 def held_out(
-    kernel: str, hyper: Hyperparameters, x: Array, weights: np.ndarray, noise: np.ndarray
+    kernel: str, hyper: Hyperparameters, x: AnyArray, weights: np.ndarray, noise: AnyArray
 ) -> tuple[Float[np.ndarray, "n q"], Float[np.ndarray, " n"]]:
     """The leave-one-out means and variances of all the `weights` under one group's kernel."""
     mean, variance = _held_out(kernel, hyper, x, weights, noise)
@@ -91,13 +95,17 @@ def held_out(
 
 @jax.jit(static_argnums=0)
 def _held_out(
-    kernel: str, hyper: Hyperparameters, x: Array, weights: Array, noise: Array
+    kernel: str, hyper: Hyperparameters, x: AnyArray, weights: AnyArray, noise: AnyArray
 ) -> tuple[Array, Array]:
     return leave_one_out(hyper.of_runs(PROFILES[kernel], x, noise), weights)
 
 
 def _calibration(
-    process: GaussianProcess, whitener: Array, rows: np.ndarray, weights: np.ndarray, noise: Array
+    process: GaussianProcess,
+    whitener: AnyArray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    noise: AnyArray,
 ) -> Float[np.ndarray, " q"]:
     mean, variance = held_out_weights(process, weights, noise)
     if len(rows) < len(weights):
@@ -109,7 +117,7 @@ def _calibration(
 
 
 def held_out_weights(
-    process: GaussianProcess, weights: np.ndarray, noise: Array | np.ndarray
+    process: GaussianProcess, weights: np.ndarray, noise: AnyArray
 ) -> tuple[Float[np.ndarray, "n q"], Float[np.ndarray, "n q"]]:
     """The mean and variance of each run's weights, given the other runs."""
     mean, variance = np.empty_like(weights), np.empty_like(weights)

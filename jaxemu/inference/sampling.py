@@ -17,8 +17,8 @@ from jaxemu.inference.kernels import LIBRARIES, STRETCH, Start, Stretch, advance
 from jaxemu.inference.noise import Named
 from jaxemu.inference.optimize import ConvergenceWarning, Peaks, evaluate, find_peaks
 from jaxemu.inference.posterior import Posterior
-from jaxemu.model import float_type
 from jaxemu.progress import progress as progress_bar
+from jaxemu.tracing import float_type
 
 R_HAT_LIMIT = 1.01
 _FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
