@@ -87,22 +87,24 @@ def test_the_error_modes_are_the_spectrums_projected(shear, oracle, by_ccl):
     assert (prediction.std < 0.01 * prediction.mean).all()
 
 
-def test_the_extrapolated_share_is_what_a_cut_spectrum_loses(shear, oracle, pk):
-    ell = np.array([100.0, 3e4, 1e5])
-    cosmology, (k_low, k_high) = oracle.cosmology, pk.k_range
+def test_the_extrapolated_share_is_what_a_cut_spectrum_loses(by_ccl):
+    pk = jaxemu.load("coyote")
+    params = {"omega_m": 0.1296, "omega_b": 0.0224, "n_s": 0.97, "sigma_8": 0.8, "h": 0.7204}
+    cosmology, ell = by_ccl.ccl_cosmology(params), np.geomspace(1, 2e5, 150)
     z = np.linspace(0.002, 3, 1500)
     chi = cosmology.comoving_radial_distance(1 / (1 + z))
     efficiency = np.maximum(1 - chi[:, None] / chi, 0) @ np.interp(z, Z, NZ[2])
     k = (ell + 0.5) / chi[:, None]
-    power = np.array(
-        [oracle.table(row, 1 / (1 + x), cosmology) for row, x in zip(k, z, strict=True)]
-    )
+    power = np.asarray(pk.extended().along(params, k, z), float)
     terms = (np.gradient(chi) * (efficiency * (1 + z)) ** 2)[:, None] * power
-    expected = (terms * ((k < k_low) | (k > k_high))).sum(0) / terms.sum(0)
-    assert expected[0] < 1e-4 < 0.01 < expected[1] < expected[2]
-    np.testing.assert_allclose(shear.extrapolated_c_ell(PARAMS, ell)[-1], expected, atol=0.01)
-    plus, minus = shear.extrapolated_xi(PARAMS, EDGES)
-    assert abs(plus[:, 3:]).max() < 0.01 < minus[0, 0] < 1
+    beyond = (k < pk.k_range[0]) | (k > pk.k_range[1]) | (z[:, None] > pk.z_range[1])
+    spectra = np.array([terms.sum(0), (terms * beyond).sum(0)])
+    shear = Shear(pk, Z, NZ[2])
+    ours = shear.extrapolated_c_ell(params, ell)[0]
+    np.testing.assert_allclose(ours, spectra[1] / spectra[0], atol=0.01)
+    xi = by_ccl.binned_xi(cosmology, ell, spectra, EDGES)
+    ours = np.array(shear.extrapolated_xi(params, EDGES))[:, 0]
+    np.testing.assert_allclose(ours, xi[:, 1] / xi[:, 0], atol=0.02)
 
 
 def test_gradients_match_differences_and_are_nan_outside(shear):
