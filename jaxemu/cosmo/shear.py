@@ -179,7 +179,7 @@ def _checked_multipoles(ell: ArrayLike) -> Any:
     return ell
 
 
-def _transform(edges_arcmin: ArrayLike) -> list[np.ndarray]:
+def _transform(edges_arcmin: Any) -> list[np.ndarray]:
     """Multipoles, and the matrix from `_limber` at them to xi_plus and xi_minus side by side."""
     tables = _cached_transform(hankel.checked_edges(edges_arcmin))
     return [np.array(table, float_type()) for table in tables]
