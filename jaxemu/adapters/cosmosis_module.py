@@ -114,9 +114,11 @@ def execute(block: DataBlock, config: Config) -> int:
 
 
 def _axis(options: SectionOptions, name: str, default: tuple[float, ...], spacing: Any) -> Any:
-    low = options.get_double(f"{name}min", default[0])
-    high = options.get_double(f"{name}max", default[1])
-    count = options.get_int(f"n{name}", default[2])
+    # Not get_double, which refuses "kmax = 100".
+    low, high, count = (
+        options[key] if options.has_value(key) else value
+        for key, value in zip((f"{name}min", f"{name}max", f"n{name}"), default, strict=True)
+    )
     if not (0 <= low < high and count >= 2):
         raise ValueError(f"Need 0 <= {name}min < {name}max and n{name} >= 2.")
     return spacing(low, high, count)

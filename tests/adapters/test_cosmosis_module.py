@@ -15,7 +15,7 @@ def pipeline(options=None, before=(), after=(), sections=None, **changes):
     from cosmosis import FunctionModule, Inifile, LikelihoodPipeline, Module
 
     path = importlib.util.find_spec("jaxemu.adapters.cosmosis_module").origin
-    ours = {"file": path, "model": "camb", "zmax": 2.0, "nz": 5, "nk": 300} | (options or {})
+    ours = {"file": path, "model": "camb", "zmax": 2, "nz": 5, "nk": 300} | (options or {})
     values = {name: value for name, value in (VALUES | changes).items() if value is not None}
     values = {COSMOLOGY: values, "halo_model_parameters": {"logT_AGN": 7.9}} | (sections or {})
 
