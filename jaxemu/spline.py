@@ -1,5 +1,6 @@
 """The one interpolator: a cubic spline whose nodes are fixed and whose values may be traced."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxemu.io.stored import Stored
+from jaxemu.precision import einsum
 from jaxemu.tracing import namespace
 
 MAX_NODES = 4096  # the map to coefficients is a dense solve
@@ -80,19 +82,38 @@ class Spline(Stored, kind="spline"):
             products = [_ranked(w, term) * term for w, term in zip(weights, terms, strict=True)]
             return sum(products[1:], products[0])
         # Look-ups dominate the cost. With many points, one each into a table of pieces is least.
-        *powers, start = jnp.unstack(_pick(self._table(coefficients), self._find(x)), axis=-1)
-        return _horner(powers, _ranked(x, start) - start)
+        # The table leaves out the two straight pieces, which would take many operations to add.
+        inside = jnp.where(x < self.starts[1], self.starts[1], x)
+        inside = jnp.where(x > self.starts[-1], self.starts[-1], inside)
+        piece = jnp.clip(self._find(x) - 1, 0, len(self.starts) - 3)
+        *powers, start = jnp.unstack(_pick(self._table(coefficients), piece), axis=-1)
+        offset = _ranked(inside, start) - start
+        value, slope = jax.jvp(partial(_horner, powers), (offset,), (jnp.ones_like(offset),))
+        return value + slope * _ranked(x - inside, start)
+
+    def blend(
+        self, coefficients: Float[Array, "*batch n columns"], x: Float[Array, " points"]
+    ) -> Float[Array, "*batch points columns"]:
+        """Interpolate between whole rows of coefficients."""
+        if len(x) != 1:
+            return einsum("pn,...nc->...pc", self.matrix(x), coefficients)
+        # One point reads only four rows, and XLA fuses the slices into their sum.
+        first, weights = self._local(x[0])
+        row = partial(
+            jax.lax.dynamic_index_in_dim, axis=coefficients.ndim - 2, allow_negative_indices=False
+        )
+        terms = [weight * row(coefficients, first + i) for i, weight in enumerate(weights)]
+        return sum(terms[1:], terms[0])
 
     def _table(self, coefficients: Float[Array, "*rows n"]) -> Float[Array, "*rows pieces order+1"]:
-        """Each piece's polynomial, and last its start."""
+        """Each inner piece's polynomial, and last its start."""
         order, count = self.polynomials.shape[-1], len(self.starts) - 2
         windows = [coefficients[..., i : i + count] for i in range(order)]
-        windows = [jnp.concatenate([w[..., :1], w, w[..., -1:]], axis=-1) for w in windows]
         columns = [
-            sum(_ranked(self.polynomials[:, power, i], w) * w for i, w in enumerate(windows))
+            sum(_ranked(self.polynomials[1:-1, power, i], w) * w for i, w in enumerate(windows))
             for power in range(order)
         ]
-        return jnp.stack([*columns, jnp.broadcast_to(self.starts, windows[0].shape)], axis=-1)
+        return jnp.stack([*columns, jnp.broadcast_to(self.starts[1:-1], windows[0].shape)], axis=-1)
 
     def _local(self, x: Any) -> tuple[Any, list[Any]]:
         """The index of the first coefficient that each point uses, and the weights from there."""

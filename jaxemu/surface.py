@@ -13,13 +13,10 @@ from jaxemu.alignment import Axis
 from jaxemu.emulator import Emulator
 from jaxemu.io.stored import Stored
 from jaxemu.layer import Layer
-from jaxemu.precision import einsum, matmul
+from jaxemu.precision import matmul
 from jaxemu.prediction import Prediction
 
 Values = Mapping[str, Any]
-
-# Up to this many rows, interpolating the basis costs less than building the whole grid.
-_FEW_ROWS = 2
 
 
 class Spread(NamedTuple):
@@ -90,15 +87,15 @@ class Surface(Stored, kind="surface"):
     def __call__(
         self, values: Values, t: Float[Array, " rows"], x: Float[Array, "#rows columns"]
     ) -> Float[Array, "rows columns"]:
-        mixing = self._mixing(values, t)
-        early = len(t) <= _FEW_ROWS and (self.rows is None or self.rows.alignment is None)
+        # For one row, interpolating the basis costs less than building the whole grid.
+        early = len(t) == 1 and (self.rows is None or self.rows.alignment is None)
         weights = [
             w for own in self.layers for w in (jnp.ones(1), own.weights(_inputs(own, values)))
         ]
-        basis = _mix(mixing, self.tables.basis) if early else self.tables.basis
+        basis = self._down(values, self.tables.basis, t) if early else self.tables.basis
         total = matmul(jnp.concatenate(weights), basis.reshape(len(basis), -1))
         total = total.reshape(basis.shape[1:])
-        return self._across(values, total if early else _mix(mixing, total), x)
+        return self._across(values, total if early else self._down(values, total, t), x)
 
     def spread(
         self, values: Values, t: Float[Array, " rows"], x: Float[Array, "#rows columns"]
@@ -110,7 +107,7 @@ class Surface(Stored, kind="surface"):
             amplitudes.append(layer.amplitudes(_inputs(layer, values))[:count])
             vectors.append(basis[start + 1 : start + 1 + count])
             start += 1 + count
-        stacked = _mix(self._mixing(values, t), jnp.concatenate([rest, *vectors, tail]))
+        stacked = self._down(values, jnp.concatenate([rest, *vectors, tail]), t)
         rests, modes = jnp.split(self._across(values, stacked, x), [len(rest)])
         independent = jnp.sqrt((rests**2).sum(0) + 1e-30)
         return Spread(jnp.concatenate([*amplitudes, jnp.ones(len(tail))]), modes, independent)
@@ -144,8 +141,10 @@ class Surface(Stored, kind="surface"):
             table = table if axis is None else axis.spline.coefficients(table, index)
         return np.ascontiguousarray(table)
 
-    def _mixing(self, values: Values, t: Array) -> Array | None:
-        return None if self.rows is None else self.rows.spline.matrix(self.rows.place(values, t))
+    def _down(self, values: Values, coefficients: Any, t: Array) -> Array:
+        if self.rows is None:
+            return coefficients
+        return self.rows.spline.blend(coefficients, self.rows.place(values, t))
 
     def _across(self, values: Values, coefficients: Array, x: Array) -> Array:
         if self.columns is None:
@@ -153,19 +152,6 @@ class Surface(Stored, kind="surface"):
         if isinstance(self.columns, _FixedAxis):
             return matmul(coefficients, self.columns.matrix)
         return self.columns.spline(coefficients, self.columns.place(values, x))
-
-
-def _mix(mixing: Array | None, table: Any) -> Array:
-    if mixing is None:
-        return table
-    if len(mixing) <= _FEW_ROWS:  # a product would first transpose the whole table
-        rank = table.ndim - 2
-        terms = (
-            mixing[(None,) * rank][..., i, None] * table[..., i, None, :]
-            for i in range(table.shape[-2])
-        )
-        return sum(terms, jnp.zeros(()))
-    return einsum("tr,...rc->...tc", mixing, table)
 
 
 def _inputs(layer: Layer, values: Values) -> Array:

@@ -114,9 +114,7 @@ def _with_request(function: Any, request: Request) -> Any:
 
 def _query(model: "PowerFunction", row: Array, k: Array, z: Array, request: Request) -> Query:
     rows = k if request.paired else k.reshape(1, k.size)
-    return Query(
-        model.parameters.values(row * model.space.guard(row)), rows, z.ravel(), request.units
-    )
+    return Query(model.parameters.values(row), rows, z.ravel(), request.units)
 
 
 def _value(model: "PowerFunction", row: Array, k: Array, z: Array, request: Request) -> Array:
@@ -126,7 +124,8 @@ def _value(model: "PowerFunction", row: Array, k: Array, z: Array, request: Requ
         for term in _terms(model, request)
     ]
     logs += [] if request.linear else [factor.log(query) for factor in model.factors]
-    return jnp.exp(sum(logs[1:], logs[0])).reshape(k.shape if request.paired else z.shape + k.shape)
+    value = jnp.exp(sum(logs[1:], logs[0])) * model.space.guard(row)
+    return value.reshape(k.shape if request.paired else z.shape + k.shape)
 
 
 def rows_of_values(model: "PowerFunction", theta: Array, k: Any, z: Any, request: Request) -> Array:
