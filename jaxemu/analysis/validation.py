@@ -16,6 +16,9 @@ from jaxemu.space import Parameters
 
 # In trials, sound runs missed by up to 11 error bars, and runs that were wrong by 1% by 50 or more.
 _WRONG_MISS = 20.0
+FEWEST_TO_SUSPECT = 7
+# Among many runs a wrong one stands out in leave-one-out too, and a new fit is slow.
+_MANY_RUNS, _QUIET_MISS = 400, 6.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,8 +139,7 @@ def suspect_runs(emulator: Emulator) -> Int[np.ndarray, " suspects"]:
     """
     left_out, n = leave_one_out(emulator), len(emulator.theta)
     misses = _worst_misses(left_out, left_out)
-    # However wrong they are, three runs among n can miss by no more than about sqrt(n / 3).
-    if n <= 2 * MIN_RUNS or misses.max() < min(0.55 * n**0.5, 8):
+    if n < FEWEST_TO_SUSPECT or (n > _MANY_RUNS and misses.max() < _QUIET_MISS):
         return np.zeros(0, dtype=int)
     doubted = np.argsort(-misses)[: np.clip(n // 10, 1, 10)]
     cleaner = refit(emulator, np.setdiff1d(range(n), doubted), "map")

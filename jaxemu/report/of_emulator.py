@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxemu import analysis
 from jaxemu.analysis import Validation
+from jaxemu.analysis.validation import FEWEST_TO_SUSPECT
 from jaxemu.emulator import Emulator
 from jaxemu.report import checks, figures, verdict
 from jaxemu.report.canvas import Layout
@@ -53,6 +54,10 @@ def describe(
         checked = [*checked, Tested(left_out, layout)]
         numbers = numbering.fitted[suspects].tolist()
         wrong = verdict.wrong_runs(numbers, numbering.left_out, len(theta))
+        if len(theta) < FEWEST_TO_SUSPECT:
+            wrong = verdict.unknown(
+                verdict.RUNS, "There are too few runs to check one by the others."
+            )
         worst = 100 * abs(left_out.error).reshape(len(theta), -1).max(axis=1)
         each = checks.plot_each_run(worst, "worst error [%]", suspects, numbering.fitted)
         caption = "Each run as the others predict it. One that looks wrong is orange."

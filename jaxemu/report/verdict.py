@@ -90,7 +90,7 @@ def wrong_runs(suspects: Sequence[int], left_out: Sequence[int], checked: int) -
     absent = f" Failed or unfinished, and so not fitted: {_runs(left_out)}." if left_out else ""
     if not len(suspects):
         return Finding(
-            RUNS, "good", "No.", f"Each of the {checked} agrees with the others.{absent}"
+            RUNS, "good", "No.", f"None of the {checked} stands out from the others.{absent}"
         )
     advice = "The other runs predict something else there. Check the simulation and its parameters."
     return Finding(RUNS, "warning", f"Yes: {_runs(suspects)}.", advice + absent)
