@@ -1,14 +1,22 @@
 """Baselines: what is already known of the outputs, so that the runs need teach only the rest."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
+from jaxemu.basis import expand, principal_components
 from jaxemu.emulator import Emulator
+from jaxemu.gp import borrowing
+from jaxemu.gp.default import overfit
+from jaxemu.gp.estimate import Training
 from jaxemu.gp.recipe import Recipe
+from jaxemu.gp.uncertainty import ANCHORS, Uncertainty
 from jaxemu.layer import Layer
+from jaxemu.precision import Float64
 from jaxemu.runs import Runs, checked_outputs, flat_transformed, held_out_error
 from jaxemu.space import Space
 from jaxemu.training import fit_layer
@@ -16,7 +24,9 @@ from jaxemu.training import fit_layer
 Baseline = Emulator | Callable[[Float[np.ndarray, "n d"]], Any]
 
 FREE_RUNS = (128, 192, 256, 384, 512, 768, 1024)
-ERROR_SHARE = 0.4  # of the difference's error; in quadrature it adds 8%
+ERROR_SHARE = 0.3  # of the difference's error; in quadrature it adds 4%
+KERNELS = 3  # for the many free runs, each kernel costs more than all of the difference
+MAX_ADJUSTING_RUNS = 400  # more runs learn the difference well enough by themselves
 
 
 def emulator_layers(
@@ -73,11 +83,13 @@ def function_layer(
 ) -> tuple[Layer, dict[str, Any]]:
     """Emulate a function on ever more free runs, until it adds little to the difference's error.
 
-    The real design is among those runs, so the sum of the two layers passes through its outputs.
+    The real design is among those runs, so the difference holds little of this layer's error.
     """
     space, weight = difference[0].space, difference[0].basis.scale ** -2.0
     allowed = ERROR_SHARE**2 * np.mean(_squared_error(*difference) * weight)
-    recipe = recipe._replace(method="map", preset=None, components=None, kernel=None)
+    recipe = recipe._replace(
+        method="map", preset=None, components=None, kernel=None, kernels=KERNELS
+    )
     sizes = [size for size in FREE_RUNS if size >= len(theta) + 64] or [len(theta)]
     points = _filled(space, theta, sizes[-1], recipe.seed)
     known, size = values(points[: sizes[0]]), sizes[0]
@@ -85,10 +97,71 @@ def function_layer(
         layer, runs, _ = fit_layer(space, points[:size], known, None, recipe, show)
         ratio = np.sqrt(np.mean(_squared_error(layer, runs) * weight) / (allowed + 1e-300))
         if ratio <= 1 or size == sizes[-1]:
+            # Its error is a small part of the whole, and need not be exact.
+            light = Uncertainty.of(layer.process, runs.weights, runs.weight_noise, (), 1.3, ANCHORS)
+            layer = dataclasses.replace(layer, uncertainty=Float64(light))
             return layer, {"runs": size, "error_share": ratio * ERROR_SHARE}
         # The error of a smooth function falls at least as fast as 1 / runs.
         size = next((s for s in sizes if s >= size * ratio**0.7), sizes[-1])
         known = np.r_[known, values(points[len(known) : size])]
+
+
+def with_vectors(layers: Sequence[Layer], vectors: Sequence[np.ndarray]) -> tuple[Layer, ...]:
+    """The first of `layers`, one for each of the given sets of basis vectors."""
+    return tuple(
+        dataclasses.replace(layer, basis=dataclasses.replace(layer.basis, vectors=own))
+        for layer, own in zip(layers, vectors, strict=False)
+    )
+
+
+def outputs(layers: Sequence[Layer], theta: np.ndarray) -> Float[np.ndarray, "n m"]:
+    """The flat, transformed sum of the layers."""
+    return sum(
+        (np.asarray(expand(layer.basis, layer.on_host(Layer.weights, theta))) for layer in layers),
+        np.zeros(1),
+    )
+
+
+def adjusted(
+    layers: tuple[Layer, ...],
+    space: Space,
+    theta: np.ndarray,
+    y: Float[np.ndarray, "n m"],
+    recipe: Recipe,
+) -> tuple[tuple[Layer, ...], float]:
+    """The baseline, with its components rescaled to the runs if leave-one-out says that it helps.
+
+    The number is how much that makes the leave-one-out variance of the difference too small.
+    """
+    if len(theta) > MAX_ADJUSTING_RUNS:
+        return layers, 1.0
+    target = y - outputs(layers, theta)
+    recipe, points = recipe._replace(method="map"), space.sample(len(theta))
+    basis, weights = jax.device_get(principal_components(target, each_output=recipe.each_output))
+    count = min(borrowing.COMPONENTS, len(basis.vectors))
+    power = ((basis.vectors[:count] / basis.scale) ** 2).sum(1)
+    training = Training(space.to_unit(theta), weights[:, :count], power, np.zeros(1))
+
+    vectors = np.vstack([layer.basis.vectors for layer in layers])
+    trust = ((vectors / layers[0].basis.scale) ** 2).sum(1) ** 0.25  # larger patterns matter more
+    features = np.hstack([layer.on_host(Layer.weights, theta) for layer in layers])
+    slopes, optimism = borrowing.borrow(training, features * trust)
+    vectors = vectors + (trust[:, None] * slopes) @ basis.vectors[:count]
+    ends = np.cumsum([len(layer.basis.vectors) for layer in layers])
+    candidate = with_vectors(layers, np.split(vectors, ends[:-1]))
+
+    def error(option: tuple[tuple[Layer, ...], float]) -> float:
+        below, factor = option
+        layer, runs, record = fit_layer(
+            space, theta, y - outputs(below, theta), None, recipe, False
+        )
+        total = factor * overfit(record["freedom"], len(theta)) * _squared_error(layer, runs)
+        for own in below:
+            variance = (own.on_host(Layer.amplitudes, points) ** 2).mean(0)
+            total += variance[: len(own.basis.vectors)] @ own.basis.vectors**2
+        return float(np.mean(total / basis.scale**2))
+
+    return min((layers, 1.0), (candidate, optimism), key=error)
 
 
 def _filled(space: Space, theta: np.ndarray, total: int, seed: int) -> np.ndarray:

@@ -71,7 +71,7 @@ class Emulator(Model, kind="emulator"):
     @property
     def y(self) -> Float[np.ndarray, "n *shape"]:
         """The training outputs."""
-        return self._runs.y
+        return self.training_runs.y
 
     def condition(
         self, y: ArrayLike | None = None, hyper: Hyperparameters | None = None
@@ -81,7 +81,7 @@ class Emulator(Model, kind="emulator"):
         Nothing is optimised again, and the result is differentiable in both; to trace them,
         enable float64. The size of the error bars stays as it was calibrated.
         """
-        runs = self._runs
+        runs = self.training_runs
         traced = is_traced((self, y, hyper))
         if traced and not jax.enable_x64.value:
             raise ValueError("Tracing `condition` needs float64: enter jax.enable_x64() outermost.")
@@ -97,7 +97,7 @@ class Emulator(Model, kind="emulator"):
 
         The basis and the hyperparameters are held, and known noise is part of the error.
         """
-        runs = self._runs
+        runs = self.training_runs
         with jax.enable_x64():
             weights, std = held_out_error(self.layers[0], runs)
         return call(_held_out, self, self.theta, weights, std)
@@ -137,7 +137,8 @@ class Emulator(Model, kind="emulator"):
         )
 
     @property
-    def _runs(self) -> Runs:
+    def training_runs(self) -> Runs:
+        """`runs`, or a ValueError if they were dropped."""
         if self.runs is None:
             raise ValueError("This emulator does not keep its training outputs.")
         return self.runs
@@ -201,7 +202,7 @@ def _predict(emulator: Emulator, theta: Any) -> Prediction:
 
 
 def _held_out(emulator: Emulator, theta: Array, weights: Array, std: Array) -> Prediction:
-    (first, *others), noise = emulator.layers, emulator._runs.noise
+    (first, *others), noise = emulator.layers, emulator.training_runs.noise
     mean = _output(emulator, [weights, *(over_rows(layer.weights, theta) for layer in others)])
     own = jnp.concatenate([std, jnp.ones((len(std), len(first.tail)), std.dtype)], axis=1)
     amplitudes = [own, *_amplitudes(tuple(others), theta)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxemu import baseline as baselines
 from jaxemu.emulator import Emulator
 from jaxemu.gp.recipe import Recipe
 from jaxemu.io.stored import Info
+from jaxemu.precision import Float64
 from jaxemu.runs import checked_noise, checked_outputs, flat_transformed, held_out_error
 from jaxemu.space import Parameters, Space, as_floats
 from jaxemu.training import fit_layer
@@ -78,15 +80,14 @@ def fit(
 
 def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emulator:
     """Fit again, with the same options and baseline, on the runs that `keep` selects."""
-    rows, y, info = np.asarray(keep), emulator.y, emulator.info
-    noise = emulator.runs.noise if emulator.runs else None
+    rows, runs, info = np.asarray(keep), emulator.training_runs, emulator.info
     with jax.enable_x64():
         theta = checked_design(emulator.space, emulator.theta[rows])
         recipe = Recipe(**{name: info[name] for name in Recipe._fields})
         recipe = recipe._replace(method=method or recipe.method).resolved(len(theta))
-        noise = None if noise is None else noise[rows]
-        below = emulator.layers[1 : 1 + info["baseline"]["layers"]] if info["baseline"] else ()
-        return _fit(emulator.space, theta, y[rows], noise, below, recipe, show=False)
+        noise = None if runs.noise is None else runs.noise[rows]
+        below = baselines.with_vectors(emulator.layers[1:], runs.baseline_vectors)
+        return _fit(emulator.space, theta, runs.y[rows], noise, below, recipe, show=False)
 
 
 def _fit(
@@ -100,35 +101,40 @@ def _fit(
 ) -> Emulator:
     """`baseline` is a function, or the layers of an emulator."""
     shape, transform = y.shape[1:], recipe.transform
-
-    def known(points: np.ndarray) -> np.ndarray:
-        if callable(baseline):
-            return baselines.evaluate(baseline, points, shape, transform)
-        return sum((layer.outputs(points) for layer in baseline), np.zeros(1))
-
-    target = flat_transformed(y, transform) - known(theta)
-    flat_noise = None if noise is None else noise.reshape(target.shape)
-    layer, runs, record = fit_layer(space, theta, target, flat_noise, recipe, show)
-    source: dict[str, Any] | None
+    flat = flat_transformed(y, transform)
+    flat_noise = None if noise is None else noise.reshape(flat.shape)
+    given, source = baseline, {"kind": "emulator"}
     if callable(baseline):
-        emulated, details = baselines.function_layer(known, theta, (layer, runs), recipe, show)
-        below, source = (emulated,), {"kind": "function", "layers": 1, **details}
-    else:
-        below, source = (
-            baseline,
-            {"kind": "emulator", "layers": len(baseline)} if baseline else None,
+        known = partial(baselines.evaluate, baseline, shape=shape, transform=transform)
+        trial = fit_layer(
+            space, theta, flat - known(theta), flat_noise, recipe._replace(method="map"), show
         )
+        emulated, details = baselines.function_layer(known, theta, trial[:2], recipe, show)
+        given, source = (emulated,), {"kind": "function", **details}
+    below, optimism = given, 1.0
+    if given and noise is None and recipe.preset is None:
+        below, optimism = baselines.adjusted(given, space, theta, flat, recipe)
+
+    target = flat - baselines.outputs(below, theta)
+    layer, runs, record = fit_layer(space, theta, target, flat_noise, recipe, show)
+    error = layer.uncertainty.value
+    error = dataclasses.replace(error, scale=optimism * error.scale)
+    layer = dataclasses.replace(layer, uncertainty=Float64(error))
 
     held_out = layer.basis.mean + held_out_error(layer, runs)[0] @ layer.basis.vectors
     info = Info(
         recipe._asdict() | {"diagnostics": None} | record,
         runs=len(y),
-        baseline=source,
+        baseline=source | {"adjusted": below is not given} if given else None,
         known_noise=noise is not None,
         error_includes="the nugget (scatter found between runs), but not known noise",
-        scores={"leave_one_out_rms": np.hypot.reduce((held_out - target).ravel()) / y.size**0.5},
+        scores={
+            "leave_one_out_rms": np.hypot.reduce((held_out - target).ravel())
+            * (optimism / y.size) ** 0.5
+        },
     )
-    runs = dataclasses.replace(runs, y=y, noise=noise)
+    vectors = tuple(own.basis.vectors for own in given)
+    runs = dataclasses.replace(runs, y=y, noise=noise, baseline_vectors=vectors)
     in_range = _fits_float32(y, transform) and _fits_float32(space.bounds.T, None)
     return Emulator((layer, *below), theta, runs, space, shape, transform, in_range, info=info)
 

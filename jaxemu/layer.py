@@ -1,20 +1,21 @@
 """One term of an emulator: a basis, and the Gaussian processes of its weights."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxemu.basis import Basis, expand
+from jaxemu.basis import Basis
 from jaxemu.chunks import over_rows
 from jaxemu.gp import GaussianProcess
 from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.uncertainty import Uncertainty
 from jaxemu.io.stored import Stored
-from jaxemu.model import call
 from jaxemu.precision import Float64, in_float64
 from jaxemu.space import Space
 from jaxemu.tracing import AnyArray
@@ -41,9 +42,9 @@ class Layer(Stored, kind="layer"):
         """The weights at one point; NaN, with their gradient, outside the domain."""
         return in_float64(partial(_weights, self.space))(self.regression, theta)
 
-    def outputs(self, theta: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n m"]:
-        """This term of the flat, transformed outputs, on the host."""
-        return np.asarray(call(_outputs, self, theta))
+    def on_host(self, method: Callable[..., Array], theta: Float[np.ndarray, "n d"]) -> np.ndarray:
+        """`Layer.weights` or `Layer.amplitudes` for many rows, as a NumPy array."""
+        return np.asarray(_over_rows(method, self, theta))
 
     def amplitudes(self, theta: Float[Any, " d"]) -> Float[Array, " q+t"]:
         """The standard deviations that multiply `basis.vectors`, and then `tail`."""
@@ -51,8 +52,9 @@ class Layer(Stored, kind="layer"):
         return jnp.concatenate([std, jnp.ones(len(self.tail), std.dtype)])
 
 
-def _outputs(layer: Layer, theta: Array) -> Array:
-    return expand(layer.basis, over_rows(layer.weights, theta))
+@jax.jit(static_argnums=0)
+def _over_rows(method: Callable[..., Array], layer: Layer, theta: Array) -> Array:
+    return over_rows(partial(method, layer), theta)
 
 
 def _weights(space: Space, regression: tuple[InputMap, GaussianProcess], theta: Array) -> Array:

@@ -26,6 +26,7 @@ class Runs(Stored, kind="runs"):
     weights: Float[np.ndarray, "n q"]
     weight_noise: Float[np.ndarray, "groups n"]  # variance
     posterior: Hyperparameters | None  # with a leading axis over draws
+    baseline_vectors: tuple[np.ndarray, ...] = ()  # of each layer, before these runs adjusted them
 
 
 def checked_outputs(y: Any, transform: str | None, shape: tuple[int, ...] | None = None) -> Any:

@@ -33,9 +33,7 @@ def fit_layer(
     show: bool,
 ) -> tuple[Layer, Runs, dict[str, Any]]:
     """Fit flat, transformed outputs whose known noise has the standard deviation `noise`."""
-    # Outputs may differ in their units, unless they are logarithms.
-    each_output = not (recipe.transform or recipe.preset or recipe.same_units)
-    full, weights = jax.device_get(principal_components(target, each_output=each_output))
+    full, weights = jax.device_get(principal_components(target, each_output=recipe.each_output))
     power = ((full.vectors / full.scale) ** 2).sum(1)
     weight_noise = np.zeros_like(weights)
     if noise is not None:
@@ -105,7 +103,7 @@ def _assemble(
         optimism, tail = None, full.vectors[:0]
         rest = np.broadcast_to(full.scale, full.mean.shape) * estimate.record["lambda_P"] ** -0.5
     else:
-        optimism = _optimism(len(x), x.shape[1], sampled=bool(draws))
+        optimism = _optimism(len(x), estimate.record["freedom"], sampled=bool(draws))
         signal = np.sqrt(np.clip(1 - weight_noise[:, count:].mean(0), 0.05, 1))
         left_out = full.vectors[count:] * signal[:, None]
         tail, rest = left_out[:TAIL_MODES], np.hypot.reduce(left_out[TAIL_MODES:], initial=0.0)
@@ -118,16 +116,20 @@ def _assemble(
         Float64(Uncertainty.of(process, weights, noise, draws, optimism)),
     )
     record = estimate.record | {
-        "chosen": {"components": count, "groups": estimate.sizes, "kernel": estimate.kernel},
+        "chosen": {
+            "components": count,
+            "groups": estimate.sizes,
+            "kernel": estimate.kernel if estimate.hyper.variance.any() else "none: the trend alone",
+        },
         "jitter": (estimate.hyper.white(len(x)) - estimate.hyper.nugget).max(),
     }
     return layer, Runs(np.empty(0), None, weights, noise, posterior), record
 
 
-def _optimism(runs: int, features: int, sampled: bool) -> float:
+def _optimism(runs: int, freedom: int, sampled: bool) -> float:
     """How far leave-one-out understates the variance, since its runs also chose the kernel.
 
     The factor was set on held-out runs of nine problems (docs/method.md). The spread of sampled
     hyperparameters makes up for a part of it.
     """
-    return 1.3 + (1.2 if sampled else 2.2) * (features + 4) / runs
+    return 1.3 + (1.2 if sampled else 2.2) * freedom / runs

@@ -9,7 +9,7 @@ from shipped_runs import LINEAR_TESTS, mira_titan_linear_runs
 
 import jaxemu
 from jaxemu.cosmo import PowerSpectrum, fit_power
-from jaxemu.cosmo.approximate import Recipe
+from jaxemu.cosmo.approximate import Recipe, approximate_power
 from jaxemu.cosmo.power_fit import physics_baseline
 from jaxemu.cosmo.power_parameters import PowerParameters
 
@@ -28,12 +28,22 @@ CREDITS = [
 ]
 PARAMETERS = PowerParameters(tables.SPACE)
 FOLDS = 10
+TRAIN, TEST = slice(-LINEAR_TESTS), slice(-LINEAR_TESTS, None)
 
 
 def formula(table, theta, nonlinear):
     _, k, z, _ = tables.read(table)
     recipe = Recipe(True, nonlinear, table == "cb", dynamic_dark_energy=True)
     return physics_baseline(PARAMETERS, theta, k, z, "1/Mpc", recipe)
+
+
+def formula_amplitude(params):
+    """A_s / sigma_8^2 by the fitting formulae."""
+    unit_sigma, unit_a_s = (
+        approximate_power(params | amplitude, 0.1, nonlinear=False)
+        for amplitude in ({"sigma_8": 1.0}, {"A_s": 1e-9})
+    )
+    return 1e-9 * unit_sigma / unit_a_s
 
 
 def as_tabulated(table, theta, power):
@@ -50,7 +60,10 @@ def fit_linear(table, theta, linear):
 
 
 def cross_validate(emulator):
-    """Each fold fits the basis, the kernels and the error bars again, on the same baseline."""
+    """Each fold fits the basis, the kernels and the error bars again, on the same baseline.
+
+    That baseline was emulated with the held-out cosmologies among its free runs.
+    """
     mean, std = np.empty((2, *emulator.y.shape))
     for fold in np.array_split(np.random.default_rng(0).permutation(len(mean)), FOLDS):
         rest = jaxemu.refit(emulator, np.setdiff1d(np.arange(len(mean)), fold), "map")
@@ -59,10 +72,9 @@ def cross_validate(emulator):
     return shipping.summary(mean, std, emulator.y)
 
 
-def build(table, runs, folder):
+def build(table, runs, amplitude, folder):
     (name, matter), (theta, k, z, power) = MODELS[table], tables.read(table)
-    train, test = slice(-LINEAR_TESTS), slice(-LINEAR_TESTS, None)
-    linear = fit_linear(table, runs.theta[train], runs[table][train])
+    linear = fit_linear(table, runs.theta[TRAIN], runs[table][TRAIN])
 
     def boosted_camb(points):
         return linear(points) * formula(table, points, True) / formula(table, points, False)
@@ -73,15 +85,15 @@ def build(table, runs, folder):
         k,
         z,
         linear=shipping.compact(linear),
-        amplitude=shipping.amplitude(tables.SPACE, runs.theta[train], runs["A_s"][train]),
+        amplitude=amplitude,
         info=fitted.info,
     )
-    tests = runs.theta[test]
-    truth = as_tabulated(table, tests, runs[table][test])
+    tests = runs.theta[TEST]
+    truth = as_tabulated(table, tests, runs[table][TEST])
     scores = {
         "nonlinear_10_fold": cross_validate(fitted.emulator),
         "linear": shipping.tested(pk.predict(tests, k, z, linear=True), truth),
-        "A_s_worst": abs(pk.A_s(tests) / runs["A_s"][test] - 1).max(),
+        "A_s_worst": abs(pk.A_s(tests) / runs["A_s"][TEST] - 1).max(),
         "test_runs": LINEAR_TESTS,
     }
     source = f"pyccl {version('pyccl')}; linear spectra from CAMB {version('camb')}"
@@ -92,8 +104,11 @@ def build(table, runs, folder):
 def main():
     options = shipping.options(__doc__)
     runs = mira_titan_linear_runs(options.folder, options.workers)
+    amplitude = shipping.amplitude(
+        tables.SPACE, runs.theta[TRAIN], runs["A_s"][TRAIN], formula_amplitude
+    )
     for table in MODELS:
-        build(table, runs, options.out)
+        build(table, runs, amplitude, options.out)
 
 
 if __name__ == "__main__":

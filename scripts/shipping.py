@@ -5,7 +5,6 @@ import dataclasses
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 
 import jaxemu
@@ -13,6 +12,7 @@ from jaxemu.basis import Basis
 from jaxemu.io.stored import Info
 from jaxemu.loading import SHIPPED
 
+TAIL_MODES = 12
 CAMB_CREDIT = "CAMB: Lewis, Challinor & Lasenby (2000), ApJ 538, 473"
 
 
@@ -40,30 +40,41 @@ def tested(prediction, truth):
     return summary(prediction.mean, prediction.std, truth)
 
 
-def amplitude(space, theta, a_s):
-    """The emulator of A_s / sigma_8^2, which does not depend on sigma_8."""
+def amplitude(space, theta, a_s, baseline=None):
+    """The emulator of A_s / sigma_8^2, which does not depend on sigma_8.
+
+    `baseline` takes the other parameters by name.
+    """
     columns = dict(zip(space.names, theta.T, strict=True))
     ratio = a_s / columns.pop("sigma_8") ** 2
     others = {n: r for n, r in zip(space.names, space.ranges, strict=True) if n in columns}
-    return jaxemu.fit(jaxemu.Space(others), columns, ratio, "log", method="map").without_runs()
+    by_name = baseline and (lambda points: baseline(dict(zip(others, points.T, strict=True))))
+    emulator = jaxemu.fit(
+        jaxemu.Space(others), columns, ratio, "log", method="map", baseline=by_name
+    )
+    return emulator.without_runs()
 
 
 def compact(emulator, keep_runs=False):
-    """The emulator with its arrays of outputs in float32, which is finer than any of its errors."""
+    """A smaller emulator: its basis of ln P rounded to 1e-6, and fewer modes of its truncation."""
 
-    def narrow(array):
-        return np.asarray(array, np.float32)
+    def rounded(array):
+        return np.float32(np.round(array * 2.0**20) / 2**20)
 
     layers = tuple(
         dataclasses.replace(
             layer,
-            basis=Basis(layer.basis.mean, layer.basis.scale, narrow(layer.basis.vectors)),
-            tail=narrow(layer.tail),
+            basis=Basis(layer.basis.mean, layer.basis.scale, rounded(layer.basis.vectors)),
+            tail=rounded(layer.tail[:TAIL_MODES]),
+            rest=np.hypot.reduce([layer.rest, *layer.tail[TAIL_MODES:]]),
         )
         for layer in emulator.layers
     )
-    runs = dataclasses.replace(emulator.runs, y=narrow(emulator.y)) if keep_runs else None
-    return jax.device_get(dataclasses.replace(emulator, layers=layers, runs=runs))
+    if not keep_runs:
+        return dataclasses.replace(emulator, layers=layers, runs=None)
+    vectors = tuple(map(rounded, emulator.runs.baseline_vectors))
+    runs = dataclasses.replace(emulator.runs, y=np.float32(emulator.y), baseline_vectors=vectors)
+    return dataclasses.replace(emulator, layers=layers, runs=runs)
 
 
 def save(pk, path, **record):

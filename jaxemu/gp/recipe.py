@@ -20,6 +20,11 @@ class Recipe(NamedTuple):
     kernels: int | None
     same_units: bool
 
+    @property
+    def each_output(self) -> bool:
+        """Whether each output has its own scale: they may differ in units, unless logarithms."""
+        return not (self.transform or self.preset or self.same_units)
+
     def resolved(self, runs: int) -> "Recipe":
         """The checked options, with the method that "auto" means for this many runs."""
         _choice("transform", self.transform, None, "log")

@@ -35,11 +35,12 @@ class Uncertainty(Stored, kind="uncertainty"):
         noise: Float[np.ndarray, "groups n"],
         draws: Sequence[Hyperparameters] = (),
         optimism: float | None = None,
+        exact_runs: int = EXACT_RUNS,
     ) -> "Uncertainty":
         """Factorise, and scale to `optimism` times the leave-one-out errors if that is given."""
         runs = len(weights)
         rows = np.arange(runs)
-        if runs > EXACT_RUNS:
+        if runs > exact_runs:
             rows = np.random.default_rng(0).choice(runs, ANCHORS, replace=False)
         anchors = process.x[rows]
         posteriors = [
