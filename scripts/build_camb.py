@@ -30,8 +30,9 @@ def assemble(results):
     names = ("draws", "linear", "A_s", "gravity", "feedback")
     runs = {name: results[name][:TRAINING_RUNS] for name in names}
     parameters = PowerParameters(camb_runs.SPACE, amplitude=camb_parts.amplitude(runs))
-    terms = (camb_parts.matter_term(runs), camb_parts.feedback_term(runs))
-    return PowerSpectrum(parameters, terms, shared_emulators=2, factor_names=(FEEDBACK,))
+    linear, gravity = camb_parts.matter_terms(runs)
+    terms = (gravity, camb_parts.feedback_term(runs))
+    return PowerSpectrum(parameters, terms, linear, factor_names=(FEEDBACK,))
 
 
 def scores(pk, tests):

@@ -78,7 +78,12 @@ def main():
     for name, table, components in zip(("linear", "boost"), tables, (16, 24), strict=True):
         space = Space({n: r for n, r in INPUTS.items() if name == "boost" or n != "sigma_8"})
         x = space.stack({n: values[n] for n in space.names})
-        options = {"method": "map", "components": components, "kernels": 1, "kernel": "squared_exponential"}
+        options = {
+            "method": "map",
+            "components": components,
+            "kernels": 1,
+            "kernel": "squared_exponential",
+        }
         emulator = jaxemu.fit(space, x[:RUNS], np.exp(table[:RUNS]), "log", **options)
         error = (np.log(emulator(x[RUNS:])) - table[RUNS:])[:, :SCORED_NODES]
         scores[f"{name}_rms_to_z_10"] = np.sqrt(np.mean(error**2))

@@ -1,10 +1,11 @@
 """The parts of the `camb` model, each fitted in the inputs and coordinates that suit it.
 
-    ln P = shape + tilt + boost + feedback
+    ln P_linear = shape + tilt,    ln P = shape + boost + feedback
 
 The shape is the linear spectrum at a set amplitude and n_s = 1, so it needs only the six parameters
 of the Boltzmann equations. The tilt restores sigma_8 and n_s. The boost is HMcode without feedback
-over the linear spectrum. These three share a grid that moves with the sound horizon.
+over the shape; it includes the tilt, which spares a call one emulator. These three share a grid
+that moves with the sound horizon.
 """
 
 import jax
@@ -41,6 +42,7 @@ INPUTS = {
     "log10_T_agn": Range(7.299, 8.301, "linear"),
 }
 SOLVED = ("omega_cb", "f_b", "Omega_m", "f_nu", "w_pivot", "w_early")
+TILT = ("omega_cb", "f_b", "Omega_m", "f_nu", "sigma_8", "n_s")
 GROWTH = ("Omega_m", "w_pivot", "w_early")
 
 # Seven nodes to each period of the baryon wiggles.
@@ -57,7 +59,7 @@ FEEDBACK_NODES = np.concatenate([[1e-4, 1e-3, 4e-3, 0.012], np.geomspace(0.03, 3
 KINK_NODES = np.array([-0.19, -0.1, -0.045, -0.015, 0.015, 0.045, 0.1, 0.19])
 KINK_ROUNDING = 0.03  # in ln of the stellar share, so about as much in z
 
-BOOST_DRAWS, FEEDBACK_DRAWS, AMPLITUDE_DRAWS = 4, 4, 2
+BOOST_DRAWS, FEEDBACK_DRAWS, AMPLITUDE_DRAWS = 3, 3, 2
 GROWTH_RUNS = 416
 SMOOTH = "squared_exponential"
 
@@ -97,35 +99,36 @@ def ln_variance(linear, h):
     return np.log(np.trapezoid(integrand, np.log(K)))
 
 
-def matter_term(runs):
-    """The shape, the tilt and the boost."""
+def matter_terms(runs):
+    """The linear spectrum, and the nonlinear one without feedback."""
     theta, axis = runs["draws"], wiggle_axis()
     first, n_s = named(theta[:, 0]), named(theta)["n_s"]
     primordial = np.log(runs["A_s"])[..., None] + (n_s[..., None] - 1) * np.log(K / PIVOT)
     transfer = np.log(runs["linear"]) - primordial[:, :1]
     variance = ln_variance(np.exp(transfer[:, 0]), first["h"])
-    linear = transfer[:, None] + primordial[:, :BOOST_DRAWS, None]
 
     def aligned(curves):
         pairs = zip(curves, axis.nodes(first), strict=True)
         return np.array([LN_K.resample(curve, nodes) for curve, nodes in pairs])
 
-    shape = aligned(transfer - variance[:, None, None])
-    tilt = aligned(primordial[:, :1] + variance[:, None, None])
-    boost = aligned(np.log(runs["gravity"][:, :BOOST_DRAWS], dtype=float) - linear)
-    emulators = [
-        fit(SOLVED, theta[:, 0], shape, components=32, kernel=SMOOTH),
-        fit(
-            ("omega_cb", "f_b", "Omega_m", "f_nu", "sigma_8", "n_s"),
-            theta[:, 0],
-            np.repeat(tilt, len(Z), axis=1),
-            components=2,
+    shape = transfer - variance[:, None, None]
+    tilt = np.repeat(primordial[:, :1] + variance[:, None, None], len(Z), axis=1)
+    boost = np.log(runs["gravity"][:, :BOOST_DRAWS], dtype=float) - shape[:, None]
+    shared = fit(SOLVED, theta[:, 0], aligned(shape), components=32, kernel=SMOOTH)
+    rest = {
+        "linear": fit(TILT, theta[:, 0], aligned(tilt), components=2),
+        "nonlinear": fit(
+            (*SOLVED, "sigma_8", "n_s"),
+            theta[:, :BOOST_DRAWS],
+            aligned(boost),
+            components=32,
+            kernel=SMOOTH,
         ),
-        fit(
-            (*SOLVED, "sigma_8", "n_s"), theta[:, :BOOST_DRAWS], boost, components=32, kernel=SMOOTH
-        ),
+    }
+    return [
+        Term(Surface.of([shared, own], Axis(TIME), axis), role, K_RANGE, Z_RANGE)
+        for role, own in rest.items()
     ]
-    return Term(Surface.of(emulators, Axis(TIME), axis), "nonlinear", K_RANGE, Z_RANGE)
 
 
 def ln_stellar_share(values, z):

@@ -35,9 +35,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
     See `PowerFunction` for the parameters, the units and what happens outside the domain.
     """
 
-    # The linear spectrum is a term of its own, or the first few emulators of the first term.
     linear_part: Term | None = None
-    shared_emulators: int = eqx.field(static=True, default=0)
     factor_names: tuple[str, ...] = eqx.field(static=True, default=())  # used by factors alone
 
     @classmethod
@@ -74,7 +72,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
     @property
     def has_linear(self) -> bool:
         """Whether the model holds a linear spectrum."""
-        return self.linear_part is not None or self.shared_emulators > 0
+        return self.linear_part is not None
 
     @property
     def emulator(self) -> Emulator:
@@ -155,9 +153,6 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
     def terms_for(self, linear: bool) -> tuple[Term, ...]:
         if linear and self.linear_part is not None:
             return (self.linear_part,)
-        if linear and self.shared_emulators:
-            surface = self.terms[0].surface.first(self.shared_emulators)
-            return (dataclasses.replace(self.terms[0], surface=surface, role="linear"),)
         return super().terms_for(linear)
 
     def spare_names(self, linear: bool) -> tuple[str, ...]:
