@@ -28,7 +28,7 @@ def run():
 
 
 def run_long():
-    yield from against_jax_cosmo()  # which takes minutes to compile
+    yield from against_jax_cosmo()  # which takes about two minutes to compile
     if folder := kids_folder():
         yield from posteriors(folder)
 
@@ -43,20 +43,16 @@ def against_jax_cosmo():
 
     shear = cosmo.Shear(jaxemu.load("camb"), Z, NZ)
     sources = [jax_cosmo.redshift.smail_nz(2.0, 2.0, scale, zmax=3.0) for scale in SCALES]
+    for source in sources:
+        source(1.0)  # it normalises itself on first use, which need not be compiled
 
     def ours(params, ell):
         return jnp.log(shear.c_ell(params | FEEDBACK, ell)).sum()
 
     def theirs(params, ell):
-        h = params["h"]
-        baryons, matter = params["omega_b"] / h**2, params["omega_m"] / h**2
-        cosmology = jax_cosmo.Planck15(
-            Omega_c=matter - baryons,
-            Omega_b=baryons,
-            h=h,
-            n_s=params["n_s"],
-            sigma8=params["sigma_8"],
-        )
+        # Two parameters to our five: with all five, compiling takes over six minutes and 4 GB.
+        dark = (params["omega_m"] - PARAMS["omega_b"]) / PARAMS["h"] ** 2
+        cosmology = jax_cosmo.Planck15(Omega_c=dark, sigma8=params["sigma_8"])
         probes = [jax_cosmo.probes.WeakLensing(sources)]
         return jnp.log(jax_cosmo.angular_cl.angular_cl(cosmology, ell, probes)).sum()
 
