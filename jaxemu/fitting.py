@@ -136,6 +136,8 @@ def _fit(
     vectors = tuple(own.basis.vectors for own in given)
     runs = dataclasses.replace(runs, y=y, noise=noise, baseline_vectors=vectors)
     in_range = _fits_float32(y, transform) and _fits_float32(space.bounds.T, None)
+    for array in (theta, y):  # a user can reach these, and the model must not change
+        array.flags.writeable = False
     return Emulator((layer, *below), theta, runs, space, shape, transform, in_range, info=info)
 
 

@@ -14,6 +14,7 @@ import jaxemu
 from jaxemu.io import archive
 
 DATA = Path(__file__).parent / "data"
+VERSION_1 = json.loads((DATA / "expected-v1.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +37,12 @@ def test_a_model_comes_back_whole_and_in_its_own_units(toy_emulator, toy, saved)
     np.testing.assert_allclose(loaded(toy.theta), toy.run(toy.theta), rtol=5e-3)
 
 
-@pytest.mark.parametrize("kind", ["emulator", "power-spectrum", "covariance"])
+@pytest.mark.parametrize("kind", VERSION_1)
 def test_version_1_files_open_and_predict_what_they_did(kind):
     model = jaxemu.load(DATA / f"{kind}-v1.npz")
-    stored = json.loads((DATA / "expected-v1.json").read_text())[kind]
-    prediction = model.predict(*stored["arguments"])
-    np.testing.assert_allclose(prediction.mean, stored["mean"], rtol=1e-4)
-    np.testing.assert_allclose(prediction.std, stored["std"], rtol=1e-2)
+    arguments, value, std = VERSION_1[kind].values()
+    np.testing.assert_allclose(model(*arguments), value, rtol=1e-4)
+    np.testing.assert_allclose(model.predict(*arguments).std, std, rtol=1e-2)
 
 
 @given(st.floats(0, 1, exclude_max=True), st.integers(0, 255))

@@ -76,7 +76,7 @@ def multipoles(largest: float, per_decade: float) -> Float[np.ndarray, " nodes"]
     """Where to evaluate a spectrum between 1 and `largest`: densest among the baryon wiggles."""
     centre, width = np.log(300.0), 3.0
     ends = np.arcsinh((np.log([1.0, largest]) - centre) / width)
-    t = np.linspace(*ends, int(per_decade * np.log10(largest)))
+    t = np.linspace(ends[0], ends[1], int(per_decade * np.log10(largest)))
     return np.exp(centre + width * np.sinh(t))
 
 

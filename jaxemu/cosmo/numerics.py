@@ -20,7 +20,7 @@ def wavenumber_grid(n: int = 192) -> tuple[Float[Array, " n"], Float[Array, " n"
     """k from 1e-4 to 1e5 /Mpc, densest among the baryon wiggles, and weights for d ln k."""
     centre, width = np.log(0.2), 1.5
     ends = np.arcsinh((np.log([1e-4, 1e5]) - centre) / width)
-    t, step = np.linspace(*ends, n, retstep=True)
+    t, step = np.linspace(ends[0], ends[1], n, retstep=True)
     k = np.exp(centre + width * np.sinh(t))
     return jnp.asarray(k, float), jnp.asarray(width * np.cosh(t) * step, float)
 
