@@ -25,7 +25,8 @@ Baseline = Emulator | Callable[[Float[np.ndarray, "n d"]], Any]
 
 FREE_RUNS = (128, 192, 256, 384, 512, 768, 1024)
 ERROR_SHARE = 0.3  # of the difference's error; in quadrature it adds 4%
-KERNELS = 3  # for the many free runs, each kernel costs more than all of the difference
+# On so many runs each kernel costs more than all of the difference, so one is tried first.
+ONE_KERNEL_RUNS = 384
 MAX_ADJUSTING_RUNS = 400  # more runs learn the difference well enough by themselves
 
 
@@ -88,12 +89,13 @@ def function_layer(
     space, weight = difference[0].space, difference[0].basis.scale ** -2.0
     allowed = ERROR_SHARE**2 * np.mean(_squared_error(*difference) * weight)
     recipe = recipe._replace(
-        method="map", preset=None, components=None, kernel=None, kernels=KERNELS
+        method="map", preset=None, components=None, kernel="squared_exponential"
     )
     sizes = [size for size in FREE_RUNS if size >= len(theta) + 64] or [len(theta)]
     points = _filled(space, theta, sizes[-1], recipe.seed)
     known, size = values(points[: sizes[0]]), sizes[0]
     while True:
+        recipe = recipe._replace(kernels=1 if size <= ONE_KERNEL_RUNS else 3)
         layer, runs, _ = fit_layer(space, points[:size], known, None, recipe, show)
         ratio = np.sqrt(np.mean(_squared_error(layer, runs) * weight) / (allowed + 1e-300))
         if ratio <= 1 or size == sizes[-1]:

@@ -29,7 +29,7 @@ class InputMap(Stored, kind="input-map"):
     def __call__(self, unit: Float[AnyArray, "*batch d"]) -> Float[Array, "*batch d+r"]:
         bend = jnp.where(jnp.abs(self.bend) < 1e-9, 1e-9, self.bend)
         x = jnp.log1p(unit * jnp.expm1(bend)) / bend - 0.5
-        return jnp.concatenate([x, matmul(x, self.directions)], axis=-1)
+        return matmul(x, jnp.hstack([jnp.eye(len(bend), dtype=x.dtype), self.directions]))
 
     def of_runs(self, unit: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d+r"]:
         """The coordinates of a design, on the host."""

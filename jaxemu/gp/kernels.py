@@ -16,9 +16,11 @@ def squared_distance(
     x1: Float[AnyArray, "a d"], x2: Float[AnyArray, "b d"], beta: Float[AnyArray, "*groups d"]
 ) -> Float[Array, "*groups a b"]:
     """The sum over inputs of beta (x1 - x2)^2, as a matrix product. Inputs should be centred."""
-    weighted = beta[..., None, :] * x1
-    own, other = (weighted * x1).sum(-1), matmul(beta, (x2**2).T)
-    return own[..., :, None] + other[..., None, :] - 2 * matmul(weighted, x2.T)
+    # With x1's own square inside the product, a gradient needs no separate sum over x2.
+    weighted = jnp.expand_dims(beta, -2) * x1
+    weighted = jnp.concatenate([weighted, (weighted * x1).sum(-1, keepdims=True)], axis=-1)
+    against = jnp.concatenate([-2 * x2, jnp.ones_like(x2[:, :1])], axis=-1)
+    return matmul(weighted, against.T) + matmul(beta, (x2**2).T)[..., None, :]
 
 
 def _root(square: Array) -> Array:

@@ -124,9 +124,12 @@ class GaussianProcess(Stored, kind="gaussian-process"):
 
     def mean(self, point: Float[AnyArray, " d"]) -> Float[Array, " q"]:
         """The component weights at one point."""
-        distance = squared_distance(point[None], self.x, self.hyper.beta)[:, 0]
-        cross = self.hyper.variance[:, None] * PROFILES[self.kernel](distance)
-        stationary = [matmul(cross[group], alpha) for group, alpha in enumerate(self.alpha)]
+        stationary = []
+        for group, alpha in enumerate(self.alpha):  # XLA is quickest at matrix-vector products
+            distance = squared_distance(point[None], self.x, self.hyper.beta[group])[0]
+            stationary.append(
+                self.hyper.variance[group] * matmul(PROFILES[self.kernel](distance), alpha)
+            )
         return jnp.concatenate(stationary) + matmul(_monomials(point), self.coefficients)
 
     def conditioned(
