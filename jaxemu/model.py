@@ -49,8 +49,8 @@ def call(function: Callable[..., Any], model: Stored, *arguments: Any) -> Any:
 
 def _on_device(leaf: Any) -> jax.Array:
     # A fresh array: JAX remembers one conversion for each NumPy array, whatever the precision.
-    floating = np.result_type(leaf).kind == "f"
-    return jax.device_put(np.array(leaf, float_type() if floating else None))
+    array = np.asarray(leaf)
+    return jax.device_put(np.array(array, float_type() if array.dtype.kind == "f" else None))
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -51,7 +51,7 @@ def cosmic_emu(emulator, p, z):
 @pytest.mark.parametrize(("name", "table"), [("mira-titan", "tot"), ("mira-titan-cb", "cb")])
 def test_mira_titan_agrees_with_the_published_emulator_within_both_errors(name, table):
     pk, published = jaxemu.load(name), pyccl.CosmicemuMTIVPk(table)
-    theta, z = pk.space.sample(12, seed=5), np.array([0.0, 0.5, 2.0])
+    theta, z = pk.space.sample(60, seed=5), np.array([0.0, 0.5, 2.0])
     rows = [dict(zip(pk.space.names, row, strict=True)) for row in theta]
     theirs = np.array([cosmic_emu(published, row, z) for row in rows])
     ours = pk.predict(theta, published.ks, z)
