@@ -39,7 +39,7 @@ def run():
 
 
 def times(function, theta, *traced):
-    """Microseconds for one spectrum: under jit, with the gradient, in a batch, and as in a sampler."""
+    """Microseconds a spectrum: under jit, with the gradient, in a batch, and as in a sampler."""
     theta = jnp.asarray(theta, float)
     gradient = jax.value_and_grad(lambda *arguments: function(*arguments).sum())
     steps = theta[:LOOP]

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -43,3 +44,11 @@ def as_floats(values: Any, what: str) -> Any:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{what} must be real numbers; got values of type {array.dtype}.")
     return array.astype(wanted)
+
+
+def require_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """`value` as an int, or a ValueError if it is not a whole number within the limits."""
+    if not (isinstance(value, Integral) and low <= int(value) and (high is None or value <= high)):
+        limits = f"from {low} to {high}" if high is not None else f"of {low} or more"
+        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
+    return int(value)

@@ -11,8 +11,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
+from jaxemu.arguments import as_floats
 from jaxemu.progress import progress as progress_bar
-from jaxemu.space import Parameters, as_floats
+from jaxemu.space import Parameters
 from jaxemu.tracing import float_type
 
 # The size of one block of results, for each device

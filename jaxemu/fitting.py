@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxemu import baseline as baselines
+from jaxemu.arguments import as_floats
 from jaxemu.emulator import Emulator
 from jaxemu.gp.recipe import Recipe
 from jaxemu.io.stored import Info
 from jaxemu.precision import Float64
 from jaxemu.runs import checked_noise, checked_outputs, flat_transformed, held_out_error
-from jaxemu.space import Parameters, Space, as_floats
+from jaxemu.space import Parameters, Space
 from jaxemu.training import fit_layer
 
 MIN_RUNS = 3

@@ -7,16 +7,15 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxemu.alignment import Alignment, Axis, locate
+from jaxemu.arguments import unknown_name
 from jaxemu.composite import Composite
 from jaxemu.emulator import Emulator
 from jaxemu.fitting import checked_design, fit
 from jaxemu.io.stored import Info
 from jaxemu.runs import checked_outputs
-from jaxemu.space import Parameters, Space, unknown_name
+from jaxemu.space import Parameters, Space
 from jaxemu.spline import Spline
 from jaxemu.surface import Surface
-
-_COVERAGE_POINTS = 256
 
 
 def combine(space: Space, parts: Sequence[Emulator | Composite]) -> Composite:
@@ -26,7 +25,7 @@ def combine(space: Space, parts: Sequence[Emulator | Composite]) -> Composite:
     """
     if not parts or not all(isinstance(part, Emulator | Composite) for part in parts):
         raise ValueError("Give a list of emulators, from `fit`, `fit_aligned` or `combine`.")
-    corners = space.from_unit(_corners(len(space.names)))
+    corners = space.corners()
     surfaces: list[Surface] = []
     points: list[np.ndarray] = []
     for index, part in enumerate(parts):
@@ -65,7 +64,7 @@ def fit_aligned(
         raise ValueError(f"fit_aligned takes no {' or '.join(sorted(unmoved))}.")
     curves = np.log(y) if transform == "log" else y
     alignment = Alignment.fit(space, theta, locate(x, curves) if positions is None else positions)
-    anywhere = np.vstack([theta, space.from_unit(_corners(len(space.names)))])
+    anywhere = np.vstack([theta, space.corners()])
     shifts = alignment.shift(dict(zip(space.names, anywhere.T, strict=True)))
     if np.ptp(shifts) > np.ptp(spline.nodes):
         raise ValueError("The feature moves by more than the range of x, so it cannot be aligned.")
@@ -78,11 +77,6 @@ def fit_aligned(
     emulator = fit(space, theta, np.exp(aligned) if transform else aligned, transform, **options)
     surface, points = Surface.of([emulator], columns=axis), spline.nodes[None]
     return Composite((surface,), (points,), space, y.shape[1:], transform, info=emulator.info)
-
-
-def _corners(d: int) -> Float[np.ndarray, "n d"]:
-    random = np.random.default_rng(0).integers(2, size=(_COVERAGE_POINTS, d))
-    return np.vstack([np.zeros(d), np.ones(d), random])
 
 
 def _check_part(index: int, part: Any, first: Any, corners: dict[str, np.ndarray]) -> None:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu.arguments import as_floats
 from jaxemu.basis import Basis, dual_vectors
 from jaxemu.gp import GaussianProcess, Hyperparameters
 from jaxemu.gp.uncertainty import Uncertainty, held_out_weights
 from jaxemu.io.stored import Stored
 from jaxemu.layer import Layer
 from jaxemu.precision import Float64, matmul
-from jaxemu.space import as_floats
 from jaxemu.tracing import is_traced, namespace
 
 

@@ -56,6 +56,11 @@ class Space:
         self.__dict__.update(names=tuple(map(str, parsed)), ranges=tuple(parsed.values()))
 
     @property
+    def limits(self) -> dict[str, Range]:
+        """Each parameter's `Range`, by name."""
+        return dict(zip(self.names, self.ranges, strict=True))
+
+    @property
     def bounds(self) -> Float[np.ndarray, "d 2"]:
         """The smallest box around the domain."""
         low, high, plus, *_ = self._geometry
@@ -71,7 +76,7 @@ class Space:
 
     def with_transforms(self, transforms: Mapping[str, Transform]) -> "Space":
         """The same domain with other transforms for the named parameters."""
-        ranges = dict(zip(self.names, self.ranges, strict=True))
+        ranges = self.limits
         self._check_names([*self.names, *transforms])
         return Space(
             ranges | {n: dataclasses.replace(ranges[n], transform=t) for n, t in transforms.items()}
@@ -214,7 +219,7 @@ class Space:
         known = [n for n in self.names if not isinstance(params[n], jax.core.Tracer)]
         ranges = {
             name: limits
-            for name, limits in zip(self.names, self.ranges, strict=True)
+            for name, limits in self.limits.items()
             if all(n in known for n in (name, *dict(limits.plus)))
         }
         if ranges:

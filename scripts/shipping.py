@@ -47,7 +47,7 @@ def amplitude(space, theta, a_s, baseline=None):
     """
     columns = dict(zip(space.names, theta.T, strict=True))
     ratio = a_s / columns.pop("sigma_8") ** 2
-    others = {n: r for n, r in zip(space.names, space.ranges, strict=True) if n in columns}
+    others = {n: r for n, r in space.limits.items() if n in columns}
     by_name = baseline and (lambda points: baseline(dict(zip(others, points.T, strict=True))))
     emulator = jaxemu.fit(
         jaxemu.Space(others), columns, ratio, "log", method="map", baseline=by_name

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.design.generation import require_integer, sobol
+from jaxemu.arguments import require_integer
+from jaxemu.design.generation import sobol
 from jaxemu.space import Parameters, Space
 
 Model = Callable[[Any], Any]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from jaxemu.design.generation import require_integer
+from jaxemu.arguments import require_integer
 from jaxemu.emulator import Emulator
 from jaxemu.fitting import MIN_RUNS, refit
 from jaxemu.progress import progress as progress_bar

@@ -17,7 +17,7 @@ def info(
     from jaxemu.loading import load
 
     fitted = load(model)
-    limits = dict(zip(fitted.space.names, fitted.space.ranges, strict=True))
+    limits = fitted.space.limits
     parameters = {own.label(name): [own.low, own.high] for name, own in limits.items()}
     record = {"model": repr(fitted), "parameters": parameters, **fitted.info}
     print(json.dumps(record, indent=2) if as_json else "\n".join(_lines(record)))

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.space import Range, Space, as_floats, unknown_name
+from jaxemu.arguments import as_floats, unknown_name
+from jaxemu.space import Range, Space
 from jaxemu.tracing import is_traced
 
 T_CMB = 2.7255

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu.alignment import Axis
+from jaxemu.arguments import as_floats
 from jaxemu.cosmo.parameters import Cosmology
 from jaxemu.cosmo.power_calls import Request, evaluate
 from jaxemu.cosmo.power_function import PowerFunction
@@ -17,7 +18,7 @@ from jaxemu.cosmo.power_parameters import PowerParameters
 from jaxemu.cosmo.power_terms import UNITS, Factor, Term
 from jaxemu.emulator import Emulator
 from jaxemu.io.stored import Info
-from jaxemu.space import Parameters, Range, Space, as_floats
+from jaxemu.space import Parameters, Range, Space
 from jaxemu.spline import Spline
 from jaxemu.surface import Surface
 from jaxemu.tracing import is_traced
@@ -100,7 +101,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
 
     def gravity_only(self) -> "PowerSpectrum":
         """The same model without feedback or other factors, and without their parameters."""
-        space = Space({n: r for n, r in _ranges(self.space).items() if n not in self.factor_names})
+        space = Space({n: r for n, r in self.space.limits.items() if n not in self.factor_names})
         parameters = self.parameters.with_space(space)
         return dataclasses.replace(
             self, parameters=parameters, terms=self.terms[:1], factors=(), factor_names=()
@@ -130,7 +131,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         extra = dict(parameters or {})
         if taken := [name for name in extra if self.parameters.knows(name)]:
             raise ValueError(f"The model has {', '.join(taken)} already; the factor can use it.")
-        merged = self.parameters.with_space(Space(_ranges(self.space) | extra))
+        merged = self.parameters.with_space(Space(self.space.limits | extra))
         return dataclasses.replace(
             self,
             parameters=merged,
@@ -172,8 +173,8 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
     def _with_baryons(self, factor: BaryonFactor) -> "PowerSpectrum":
         if self.parameters.knows(FEEDBACK):
             raise ValueError("This spectrum has feedback already; start from its `gravity_only()`.")
-        theirs = _ranges(factor.space)
-        ranges = {n: _narrowed(n, r, theirs.get(n)) for n, r in _ranges(self.space).items()}
+        theirs = factor.space.limits
+        ranges = {n: _narrowed(n, r, theirs.get(n)) for n, r in self.space.limits.items()}
         amplitude = None if self.parameters.knows("sigma_8") else factor.parameters.amplitude
         merged = self.parameters.with_space(Space(ranges | {FEEDBACK: theirs[FEEDBACK]}), amplitude)
         merged.require(factor.space.names, "The baryon factor")
@@ -208,10 +209,6 @@ def _term(role: str, emulator: Emulator, k: ArrayLike, z: ArrayLike, units: str)
         )
     surface = Surface.of([emulator], Axis(Spline(np.log1p(z))), Axis(Spline(np.log(k))))
     return Term(surface, role, (float(k[0]), float(k[-1])), (float(z[0]), float(z[-1])), units)
-
-
-def _ranges(space: Space) -> dict[str, Range]:
-    return dict(zip(space.names, space.ranges, strict=True))
 
 
 def _narrowed(name: str, ours: Range, theirs: Range | None) -> Range:

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxemu.arguments import as_floats
 from jaxemu.chunks import over_rows
 from jaxemu.cosmo.power_terms import UNITS, Query, Term, check_axis
 from jaxemu.cosmo.tails import K_LIMITS, Z_LIMITS
 from jaxemu.model import call
 from jaxemu.moving_prediction import predict_rows
 from jaxemu.prediction import Prediction
-from jaxemu.space import Parameters, as_floats
+from jaxemu.space import Parameters
 from jaxemu.surface import combined
 from jaxemu.tracing import is_traced
 

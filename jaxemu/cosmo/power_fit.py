@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxemu.arguments import as_floats
 from jaxemu.cosmo.approximate import Recipe, dimensionless_power
 from jaxemu.cosmo.parameters import LIMITS, Cosmology
 from jaxemu.cosmo.power import PowerSpectrum, checked_grid
@@ -16,7 +17,7 @@ from jaxemu.cosmo.power_parameters import PowerParameters
 from jaxemu.emulator import Emulator
 from jaxemu.fitting import checked_design, fit
 from jaxemu.runs import checked_noise, checked_outputs
-from jaxemu.space import Parameters, Space, as_floats
+from jaxemu.space import Parameters, Space
 
 # Whether each of the physics baselines has baryon wiggles
 BASELINES = {"halofit": True, "halofit-no-wiggle": False}

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jaxemu.arguments import as_floats, unknown_name
 from jaxemu.composite import Composite
 from jaxemu.cosmo.background import hubble_from_cmb
 from jaxemu.cosmo.parameters import DEFAULTS, HINTS, LIMITS, Cosmology
 from jaxemu.cosmo.quantities import RULES, Quantities, Rule
 from jaxemu.emulator import Emulator
 from jaxemu.io.stored import Stored
-from jaxemu.space import Parameters, Space, as_floats, unknown_name
+from jaxemu.space import Parameters, Space
 from jaxemu.tracing import namespace
 
 # What each name that a user may choose stands for. A model has each of these once.
@@ -66,7 +67,7 @@ class PowerParameters(Stored, kind="power-parameters"):
         held = {name: _held_value(name, standard[name], value) for name, value in held.items()}
         held |= {name: value for name, value in DEFAULTS.items() if name not in meanings}
         hints = [
-            limits.hint or HINTS.get(standard[name], "") for name, limits in _ranges(space).items()
+            limits.hint or HINTS.get(standard[name], "") for name, limits in space.limits.items()
         ]
         hinted = (
             dataclasses.replace(r, hint=hint) for r, hint in zip(space.ranges, hints, strict=True)
@@ -125,7 +126,7 @@ class PowerParameters(Stored, kind="power-parameters"):
             return self.space.stack(params)
         given, renamed = {name: params[name] for name in keys}, dict(self.names)  # type: ignore
         held = {name: given.pop(name) for name, _ in self.fixed if name in given}
-        for name, limits in _ranges(self.space).items():
+        for name, limits in self.space.limits.items():
             if name not in given and renamed.get(name, name) in DEFAULTS:
                 given[name] = DEFAULTS[renamed.get(name, name)]
             elif name not in given and name in spare:
@@ -150,7 +151,7 @@ class PowerParameters(Stored, kind="power-parameters"):
 
     def _converted(self, name: str, value: Any, target: str, others: dict[str, Any]) -> Any:
         """The model's own amplitude, `target`, from the `value` of the other one."""
-        limits, value = _ranges(self.space)[target], as_floats(value, f"Parameter {name}")
+        limits, value = self.space.limits[target], as_floats(value, f"Parameter {name}")
         trial = self.values(self.space.stack(others | {target: np.full(value.shape, limits.high)}))
         xp = namespace((value, trial["A_s"], trial["sigma_8"]))
         ratio = xp.asarray(value) / xp.asarray(trial[name])
@@ -212,10 +213,6 @@ class PowerParameters(Stored, kind="power-parameters"):
                     "neither of those among its inputs."
                 )
             self.require(inputs, "The amplitude's emulator")
-
-
-def _ranges(space: Space) -> dict[str, Any]:
-    return dict(zip(space.names, space.ranges, strict=True))
 
 
 def _standard_names(own: list[str], renamed: dict[str, str]) -> dict[str, str]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxemu.arguments import unknown_name
 from jaxemu.chunks import over_rows
 from jaxemu.cosmo import hankel
 from jaxemu.cosmo.limber import Distributions, Geometry, LineOfSight, pair_products
@@ -18,12 +19,12 @@ from jaxemu.cosmo.power_parameters import MEANINGS
 from jaxemu.cosmo.power_terms import within
 from jaxemu.covariance.matrices import kept_bins
 from jaxemu.io.stored import Stored
-from jaxemu.model import call, float_type
+from jaxemu.model import call
 from jaxemu.moving_prediction import predict_rows
 from jaxemu.precision import matmul
 from jaxemu.prediction import Prediction
-from jaxemu.space import Parameters, Range, Space, unknown_name
-from jaxemu.tracing import namespace
+from jaxemu.space import Parameters, Range, Space
+from jaxemu.tracing import float_type, namespace
 
 MAX_SHIFT = 0.25
 MAX_MULTIPOLE = 1e7
@@ -103,7 +104,7 @@ class Shear(Stored):
         """
         edges = hankel.checked_edges(edges_arcmin)
         size = 2 * len(self.pairs) * (len(edges) - 1)
-        ranges = dict(zip(self.space.names, self.space.ranges, strict=True))
+        ranges = self.space.limits
         for name in [nuisance] if isinstance(nuisance, str) else nuisance:
             ranges |= self._nuisance_ranges(name)
         rows = kept_bins(slice(None) if keep is None else keep, size)
@@ -130,7 +131,7 @@ class Shear(Stored):
         return name in dict(self.pk.parameters.fixed)
 
     def _nuisance_ranges(self, wanted: str) -> dict[str, Range]:
-        pairs = zip(self.nuisance.names, self.nuisance.ranges, strict=True)
+        pairs = self.nuisance.limits.items()
         ranges = {n: r for n, r in pairs if wanted in (n, n.rstrip("0123456789").rstrip("_"))}
         if not ranges:
             raise ValueError(unknown_name(wanted, self.nuisance.names))

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Float
 from scipy.interpolate import CubicSpline
 
+from jaxemu.arguments import unknown_name
 from jaxemu.cosmo.background import hubble_from_cmb
 from jaxemu.cosmo.parameters import DEFAULTS, LIMITS, Cosmology, checked
 from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA
-from jaxemu.space import unknown_name
 
 Spectrum = Float[np.ndarray, "nz nk"]
 

@@ -44,7 +44,7 @@ class Tails(Model, kind="tails"):
         # A cosmology beyond even this wide box takes the shape of the nearest one in it.
         inputs = {
             name: jnp.clip(_input(values, name), limits.low, limits.high)
-            for name, limits in zip(space.names, space.ranges, strict=True)
+            for name, limits in space.limits.items()
         }
         (nz,), nk = end[0].shape, end[1].shape[1]
         rows = jnp.concatenate([jnp.broadcast_to(ln_k, (nz, nk)) for _, ln_k in (end, start)])

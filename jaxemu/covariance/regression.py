@@ -142,7 +142,7 @@ def _choose_logarithms(
         trend = _linear_trend(candidate.to_unit(theta), amplitudes, counts)
         return float(np.cov(amplitudes - trend, aweights=counts, ddof=0))
 
-    for name, limits in zip(space.names, space.ranges, strict=True):
+    for name, limits in space.limits.items():
         if limits.transform is None and limits.excludes_zero:
             space = min(space, space.with_transforms({name: "log"}), key=misfit)
     return space

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.design.generation import require_integer, sobol
+from jaxemu.arguments import require_integer
+from jaxemu.design.generation import sobol
 from jaxemu.emulator import Emulator
 from jaxemu.gp import Hyperparameters
 from jaxemu.gp.algebra import condition

@@ -1,12 +1,12 @@
 """From parameter ranges to a design."""
 
-import numbers
 from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxemu.arguments import require_integer
 from jaxemu.design.arrays import orthogonal_array
 from jaxemu.design.criteria import AverageDistance, Criterion, Maximin, Projection
 from jaxemu.design.hypercubes import (
@@ -100,11 +100,6 @@ def sobol(n: int, d: int, rng: np.random.Generator) -> Float[np.ndarray, "n d"]:
     from scipy.stats import qmc  # slow to import
 
     return qmc.Sobol(d, rng=rng).random_base2((int(n) - 1).bit_length())[:n]
-
-
-def require_integer(name: str, value: int, low: int, high: int) -> None:
-    if not (isinstance(value, numbers.Integral) and low <= value <= high):
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
 
 
 def _choose(option: str, name: str, choices: Mapping[str, _Choice]) -> _Choice:

@@ -1,8 +1,8 @@
 """The options of a fit."""
 
-from numbers import Integral
 from typing import Any, NamedTuple
 
+from jaxemu.arguments import require_integer
 from jaxemu.gp.kernels import PROFILES
 
 MAX_HMC_RUNS = 200  # for method="auto": the cost of a draw grows as runs^3
@@ -37,7 +37,7 @@ class Recipe(NamedTuple):
         automatic = "hmc" if runs <= MAX_HMC_RUNS else "map"
         return self._replace(
             method=automatic if self.method == "auto" else self.method,
-            seed=_whole("seed", self.seed, 0),
+            seed=require_integer("seed", self.seed, 0),
             components=self.components if is_share else _count("components", self.components),
             kernels=_count("kernels", self.kernels),
         )
@@ -48,11 +48,5 @@ def _choice(name: str, value: Any, *allowed: str | None) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}; got {value!r}.")
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}.")
-    return int(value)
-
-
 def _count(name: str, value: Any) -> int | None:
-    return None if value is None else _whole(name, value, 1)
+    return None if value is None else require_integer(name, value, 1)

@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import ndtri
 
+from jaxemu.arguments import unknown_name
 from jaxemu.inference.corner import corner
 from jaxemu.io.atomic import atomic_write
-from jaxemu.space import unknown_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from jaxemu.arguments import unknown_name
 from jaxemu.chunks import over_rows
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.matrices import finite_array, kept_bins, positive_definite
@@ -27,7 +28,7 @@ from jaxemu.inference.noise import (
 from jaxemu.io.stored import Stored
 from jaxemu.model import call
 from jaxemu.precision import matmul
-from jaxemu.space import Parameters, Space, unknown_name
+from jaxemu.space import Parameters, Space
 
 # An emulator's uncorrelated error costs a dense factorisation. It is left out if it adds less than
 # this to the expected chi^2 at every one of a few probe points.

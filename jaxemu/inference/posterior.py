@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxemu.arguments import unknown_name
 from jaxemu.chunks import over_rows
 from jaxemu.covariance.matrices import finite_array
 from jaxemu.inference.likelihood import Likelihood
@@ -17,7 +18,6 @@ from jaxemu.inference.noise import Named, Opaque
 from jaxemu.inference.priors import Prior, Priors
 from jaxemu.io.stored import Stored
 from jaxemu.model import call
-from jaxemu.space import unknown_name
 
 
 class Posterior(Stored):

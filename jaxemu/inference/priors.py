@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu.arguments import unknown_name
 from jaxemu.inference.region import Limit, Region
-from jaxemu.space import Range, Space, unknown_name
+from jaxemu.space import Range, Space
 
 Priors = Mapping[Any, Any]
 
@@ -80,7 +81,7 @@ class Prior:
     def _limits(self, space: Space) -> list[Limit]:
         """The space's limits on the free parameters. Those on fixed ones alone are checked."""
         limits, held = [], {}
-        for name, allowed in zip(space.names, space.ranges, strict=True):
+        for name, allowed in space.limits.items():
             terms = {other: factor for other, factor in allowed.plus if factor} | {name: 1.0}
             free = {other: factor for other, factor in terms.items() if other not in self.fixed}
             shift = sum(terms[other] * self.fixed[other] for other in terms.keys() - free.keys())

@@ -59,7 +59,7 @@ def ranges_table(space: Space) -> Grid:
             f"{r.high:g}",
             r.unit,
         ]
-        for name, r in zip(space.names, space.ranges, strict=True)
+        for name, r in space.limits.items()
     ]
     width = 4 if any(limits.unit for limits in space.ranges) else 3
     return Grid(["Parameter", "From", "To", "Unit"][:width], [row[:width] for row in rows])

@@ -82,7 +82,10 @@ def test_one_call_and_the_numpyro_model_agree_with_importance_sampling(curved):
         NUTS(posterior.numpyro_model), num_warmup=300, num_samples=20_000, progress_bar=False
     )
     by_hand.run(jax.random.key(0))
-    for draws in (sample(posterior, "blackjax", draws=5000, target_acceptance=0.9), by_hand.get_samples()):
+    for draws in (
+        sample(posterior, "blackjax", draws=5000, target_acceptance=0.9),
+        by_hand.get_samples(),
+    ):
         theta = DOMAIN.stack({name: np.asarray(draws[name]) for name in DOMAIN.names})
         np.testing.assert_allclose((theta.mean(0) - mean) / std, 0, atol=0.1)
         np.testing.assert_allclose(theta.std(0), std, rtol=0.07)
