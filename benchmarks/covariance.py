@@ -45,15 +45,15 @@ def speed(model, residual, point):
     yield Row(
         f"{name}: log_prob and gradient",
         1e6 * best_time(ours, residual, point),
-        "us",
+        "µs",
         PEER,
         1e6 * best_time(peer, residual, point),
         "2x",
     )
     looped = [1e6 / STEPS * best_time(in_a_loop(f), residual, point) for f in (ours, peer)]
-    yield Row(f"{name}: the same in a compiled loop", looped[0], "us", PEER, looped[1], "2x")
-    yield Row(f"{name}: plain log_prob", 1e6 * best_time(model.log_prob, residual, point), "us")
-    yield Row(f"{name}: plain matrix", 1e6 * best_time(model, point), "us")
+    yield Row(f"{name}: the same in a compiled loop", looped[0], "µs", PEER, looped[1], "2x")
+    yield Row(f"{name}: plain log_prob", 1e6 * best_time(model.log_prob, residual, point), "µs")
+    yield Row(f"{name}: plain matrix", 1e6 * best_time(model, point), "µs")
 
 
 def accuracy_from_mocks(theta, matrices, test, truth, count, seeds, method="auto"):

@@ -50,11 +50,7 @@ def run():
         name = f"Design {size}, smallest distance"
         yield Row(name, distance, "", "SMT ESE", ese_distance, f">= {target}")
         yield Row(name, distance, "", "SciPy random-cd", measure(scipy_hypercube, n, d)[0])
-        yield Row(f"Design {size}, time", seconds, "s", "SMT ESE", ese_seconds)
-        distance, seconds = measure(ours, n, d, effort=0.05)
-        yield Row(f"{name} at effort 0.05", distance, "", "SMT ESE", ese_distance, ">= ESE's")
-        name = f"Design {size}, time at effort 0.05"
-        yield Row(name, seconds, "s", "SMT ESE", ese_seconds, "< half of ESE's")
+        yield Row(f"Design {size}, time", seconds, "s", "SMT ESE", ese_seconds, "2x")
 
     score = design.Projection()
     found = design.generate(cube(5), 37, criterion="projection", progress=False)

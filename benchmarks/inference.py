@@ -70,7 +70,7 @@ def run():
     posterior = shear_posterior()
     gradient = jax.jit(jax.value_and_grad(posterior.log_density))
     name = "inference, 10 parameters, 270 bins"
-    yield Row(f"{name}: log-density and gradient", 1e6 * best_time(gradient, jnp.zeros(10)), "us")
+    yield Row(f"{name}: log-density and gradient", 1e6 * best_time(gradient, jnp.zeros(10)), "µs")
     rates = {}
     for library in ("numpyro", "blackjax"):
         first = sample(posterior, library, progress=False)

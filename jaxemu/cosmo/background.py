@@ -185,7 +185,10 @@ def _acoustic_hubble(cosmology: Cosmology) -> Array:
     z_star, distance = _last_scattering(cosmology)
 
     def mismatch(h: Array) -> Array:
-        trial = Cosmology(cosmology.omega_m, h, w_0=cosmology.w_0, omega_r=4.15e-5)
+        # The recipe puts dark energy at h^2 - omega_m, and adds its radiation on top.
+        radiation = 4.15e-5
+        total = jnp.sqrt(h**2 + radiation)
+        trial = Cosmology(cosmology.omega_m, total, w_0=cosmology.w_0, omega_r=radiation)
         return jnp.log(distance_of(trial, z_star, order=48) / distance)
 
     h = newton(mismatch, jnp.full_like(distance, 0.7), steps=8, max_step=0.25)
