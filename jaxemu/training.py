@@ -132,4 +132,4 @@ def _optimism(runs: int, freedom: int, sampled: bool) -> float:
     The factor was set on held-out runs of nine problems (docs/method.md). The spread of sampled
     hyperparameters makes up for a part of it.
     """
-    return 1.3 + (1.2 if sampled else 2.2) * freedom / runs
+    return 1.3 + (1.7 if sampled else 2.2) * freedom / runs
