@@ -52,8 +52,11 @@ def _lower(context: Any, *operands: Any, program: Any) -> Any:
         return mlir.lower_fun(jaxpr_as_fun(program), multiple_results=True)(context, *operands)
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, program: Any) -> Any:
+def _batch(_: Any, operands: Sequence[Any], axes: Sequence[int | None], *, program: Any) -> Any:
     mapped = {i: axis for i, axis in enumerate(axes) if axis is not None}
+    if not mapped:
+        results = _primitive.bind(*operands, program=program)
+        return results, [None] * len(results)
 
     def in_chunks(*operands: Any) -> Any:
         rows = (jnp.moveaxis(operands[i], axis, 0) for i, axis in mapped.items())
@@ -103,6 +106,6 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Any) -> list[
 _primitive.def_impl(_evaluate)
 _primitive.def_abstract_eval(lambda *_, program: program.out_avals)
 mlir.register_lowering(_primitive, _lower)
-batching.primitive_batchers[_primitive] = _batch
+batching.fancy_primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose

@@ -92,7 +92,6 @@ def growth_of(cosmology: Cosmology, z: Array) -> Array:
     low, high = _GROWTH_RANGE
     angle = jnp.arccos((-2 * jnp.log1p(z) - low - high) / (high - low))
     terms = jnp.cos(angle[..., None] * jnp.arange(_GROWTH_TERMS, dtype=float))
-    # Not a product and a sum, which jaxlib 0.10.2 can compile wrongly under vmap.
     return matmul(terms, _growth_series(cosmology)) / (1 + z)
 
 

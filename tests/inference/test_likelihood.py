@@ -180,3 +180,20 @@ def test_names_and_domains_of_emulators_are_enforced(emulated):
     with pytest.raises(ValueError, match=r"b = 2\.5 is outside"):
         likelihood({"a": 0.5, "b": 2.5})
     assert np.isnan(jax.jit(likelihood)({"a": 0.5, "b": 2.5}))
+
+
+def test_a_batch_agrees_with_single_calls_where_a_sum_of_products_is_broadcast():
+    """jaxlib 0.10.2 fails this, and is excluded for it."""
+    epochs, bins = np.linspace(0, 1, 10), np.linspace(0, 1, 40)
+    powers = epochs[:, None] ** np.arange(4)
+
+    def model(p, xp=jnp):
+        offsets = (powers * xp.array([p[f"c{i}"] for i in range(4)])).sum(-1)
+        return xp.exp(-np.outer(1 + epochs, bins) * p["rate"]) + offsets[:, None]
+
+    names = ["c0", "c1", "c2", "c3", "rate"]
+    rows = np.random.default_rng(0).random((1000, 5))
+    expected = [(model(dict(zip(names, row, strict=True)), np) ** 2).sum() for row in rows]
+    likelihood = Likelihood(model, np.zeros((10, 40)), np.eye(400))
+    batch = likelihood.chi2(dict(zip(names, rows.T, strict=True)))
+    np.testing.assert_allclose(batch, expected, rtol=1e-5)
