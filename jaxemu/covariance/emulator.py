@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxemu import linalg
 from jaxemu.arguments import require_integer
 from jaxemu.chunks import over_rows
 from jaxemu.covariance import gcd
@@ -163,7 +164,7 @@ def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
     scale = abs(model.frame.root).max(1, keepdims=True)
 
     def at(point: Array) -> Array:
-        lower = jnp.linalg.qr((model._root(point) / scale).T, mode="r").T
+        lower = linalg.qr((model._root(point) / scale).T)[1].T
         return scale * lower * jnp.sign(jnp.diag(lower))[None]
 
     return over_rows(at, theta)
@@ -221,15 +222,15 @@ def _predict(
         std = scale * jnp.sqrt((((draws - mean[None]) / scale[None]) ** 2).mean(0))
         return mean, std, _mean_kl(model, point, roots), draws
 
-    # Not vmap: independent batched factorisations can deadlock XLA's CPU threads.
+    # One point at a time, since each holds several arrays of the size of all its draws.
     parts = jax.lax.map(at, theta.reshape(-1, theta.shape[-1]))
     return CovariancePrediction._make(x.reshape(theta.shape[:-1] + x.shape[1:]) for x in parts)
 
 
 def _mean_kl(model: CovarianceEmulator, theta: Array, roots: Float[Array, "n k p"]) -> Array:
     lower = _cholesky(model, theta)
-    ratios = jax.vmap(partial(jax.scipy.linalg.solve_triangular, lower, lower=True))(roots)
-    factor = jnp.linalg.cholesky(gcd.gram(ratios))
+    ratios = linalg.solve_lower(lower, roots)
+    factor = linalg.cholesky(gcd.gram(ratios))
     # A sum of terms that are each small and positive, so that a KL of 1e-6 survives float32.
     log_diagonal = 2 * jnp.log(jnp.diagonal(factor, axis1=1, axis2=2))
     excess = (jnp.expm1(log_diagonal) - log_diagonal).sum() + (jnp.tril(factor, -1) ** 2).sum()

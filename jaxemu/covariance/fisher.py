@@ -7,9 +7,9 @@ matrix, which is zero, so each family is forecast alone.
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxemu import linalg
 from jaxemu.covariance.gcd import Factors, cholesky
 from jaxemu.precision import einsum, matmul
 
@@ -35,7 +35,8 @@ def regression_block(
 @jax.jit
 def independent_errors(blocks: Float[Array, "*batch q q"]) -> Float[Array, "*batch q"]:
     """Marginal errors on the amplitudes when each design point has only its own realizations."""
-    return jnp.sqrt(jnp.diagonal(jnp.linalg.inv(blocks), axis1=-2, axis2=-1))
+    identity = jnp.eye(blocks.shape[-1], dtype=blocks.dtype)
+    return jnp.linalg.norm(linalg.solve_lower(linalg.cholesky(blocks), identity), axis=-2)
 
 
 @jax.jit
@@ -52,9 +53,9 @@ def joint_errors(
     n, q, _ = blocks.shape
     # With F = R R^T the posterior is K - K R (I + R^T K R)^-1 R^T K: the nearly singular K of a
     # smooth mode is never inverted.
-    root = jnp.linalg.cholesky(blocks)
+    root = linalg.cholesky(blocks)
     inner = einsum("ika,kij,jkb->iajb", root, prior[:, :n, :n], root).reshape(n * q, n * q)
     cross = einsum("ika,kim->iamk", root, prior[:, :n]).reshape(n * q, -1)
-    factor = jnp.linalg.cholesky(inner + jnp.eye(n * q, dtype=inner.dtype))
-    explained = (solve_triangular(factor, cross, lower=True) ** 2).sum(0).reshape(-1, q)
+    factor = linalg.cholesky(inner + jnp.eye(n * q, dtype=inner.dtype))
+    explained = (linalg.solve_lower(factor, cross) ** 2).sum(0).reshape(-1, q)
     return jnp.sqrt(jnp.maximum(jnp.diagonal(prior, axis1=1, axis2=2).T - explained, 0))

@@ -5,6 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.linalg import solve_triangular
 
+from jaxemu import linalg
 from jaxemu.covariance import gcd
 from jaxemu.io.stored import Stored
 from jaxemu.precision import matmul
@@ -42,6 +43,6 @@ class Frame(Stored, kind="covariance-frame"):
         if not len(self.unseen):
             return white, log_det
         # Integrating out the bins that were cut projects their directions away.
-        basis, upper = jnp.linalg.qr(gcd.whiten(factors, jnp.asarray(self.unseen)).T)
+        basis, upper = linalg.qr(gcd.whiten(factors, jnp.asarray(self.unseen)).T)
         white = white - matmul(matmul(white, basis), basis.T)
         return white, log_det + 2 * jnp.log(abs(jnp.diag(upper))).sum()

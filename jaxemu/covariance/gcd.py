@@ -6,15 +6,15 @@ that is left. Any real d and phi give a positive definite matrix, so both can be
 """
 
 import math
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxemu import linalg
 from jaxemu.precision import matmul
 
 
@@ -28,7 +28,7 @@ class Factors(NamedTuple):
 @jax.jit
 def decompose(covariance: Float[ArrayLike, "*batch p p"]) -> Factors:
     """The factors of each matrix; NaN where it is not positive definite."""
-    root = jnp.linalg.cholesky(covariance)
+    root = linalg.cholesky(covariance)
     scale = jnp.diagonal(root, axis1=-2, axis2=-1)
     return Factors(2 * jnp.log(scale), -jnp.tril(_invert_unit(root / scale[..., None, :]), -1))
 
@@ -41,7 +41,7 @@ def cholesky(factors: Factors) -> Float[Array, "*batch p p"]:
 
 def times_cholesky(matrix: Float[Any, "k p"], factors: Factors) -> Float[Array, "k p"]:
     """`matrix @ cholesky(factors)`, by one triangular solve."""
-    solved = jax.lax.linalg.triangular_solve(-factors.phi, matrix, lower=True, unit_diagonal=True)
+    solved = linalg.solve_lower(-factors.phi, matrix.T, transposed=True, unit_diagonal=True).T
     return solved * jnp.exp(factors.d / 2)[None]
 
 
@@ -79,10 +79,9 @@ def log_likelihood(
     return -0.5 * jnp.asarray(counts) * (factors.d + left * jnp.exp(-factors.d)).sum(-1)
 
 
-@partial(jnp.vectorize, signature="(p,p)->(p,p)")
-def _invert_unit(lower: Float[Array, "p p"]) -> Float[Array, "p p"]:
-    identity = jnp.eye(len(lower), dtype=lower.dtype)
-    return solve_triangular(lower, identity, lower=True, unit_diagonal=True)
+def _invert_unit(lower: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
+    identity = jnp.eye(lower.shape[-1], dtype=lower.dtype)
+    return linalg.solve_lower(lower, identity, unit_diagonal=True)
 
 
 def unpack(components: Float[Any, "*batch m"]) -> Factors:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 from scipy.linalg import block_diag
 
+from jaxemu import linalg
 from jaxemu.covariance import gcd
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.folds import Folds
@@ -143,23 +143,22 @@ def _state(parameters: Array, data: _Data) -> tuple[Hyperparameters, Array, Arra
     ln_lambda, logit = blocks[:, 0], blocks[:, 1:]
     no_trend, nugget = jnp.zeros((q, 3)), jnp.full(q, _NUGGET)
     hyper = Hyperparameters(beta_of(logit), jnp.exp(-ln_lambda), no_trend, nugget)
-    # One mode at a time: `hmc.sample` cannot take batched factorisations.
-    by_mode = hyper, data.information, data.pull, normals
-    amplitudes, costs = jax.lax.map(lambda mode: _amplitudes(data.x, *mode), by_mode)
+    by_mode = jax.vmap(partial(_amplitudes, data.x))
+    amplitudes, costs = by_mode(hyper, data.information, data.pull, normals)
     return hyper, amplitudes, costs.sum() - log_prior(logit, ln_lambda)  # Eqs. 3.16-3.17
 
 
 def _amplitudes(
-    x: Any, hyper: Hyperparameters, information: Array, pull: Array, normals: Array
+    x: Any, hyper: Hyperparameters, information: Any, pull: Any, normals: Array
 ) -> tuple[Array, Array]:
     """Unit normals, mapped through the Gaussian posterior that the rough likelihood would give.
 
     Strong modes and weak ones are then equally easy to sample.
     """
     root = prior_root(hyper, x)
-    inner = jnp.linalg.cholesky(matmul(root.T, information[:, None] * root) + jnp.eye(len(x)))
-    half = solve_triangular(inner, matmul(pull, root), lower=True)
-    white = solve_triangular(inner, half + normals, lower=True, trans="T")
+    inner = linalg.cholesky(matmul(root.T, information[:, None] * root) + jnp.eye(len(x)))
+    half = linalg.solve_lower(inner, matmul(pull, root)[:, None])
+    white = linalg.solve_lower(inner, half + normals[:, None], transposed=True)[:, 0]
     return matmul(root, white), (white**2).sum() / 2 + jnp.log(jnp.diag(inner)).sum()
 
 
@@ -187,7 +186,8 @@ _value_and_gradient = jax.jit(jax.value_and_grad(_potential_and_amplitudes, has_
 def _of_draws(parameters: Array, data: _Data) -> tuple[Hyperparameters, Array]:
     hyper, amplitudes, _ = _state(parameters, data)
     root = prior_root(hyper, data.x)
-    return hyper, jax.scipy.linalg.cho_solve((root, True), amplitudes[..., None])[..., 0]
+    half = linalg.solve_lower(root, amplitudes[..., None])
+    return hyper, linalg.solve_lower(root, half, transposed=True)[..., 0]
 
 
 def _padded(hyperparameters: np.ndarray, data: _Data) -> np.ndarray:

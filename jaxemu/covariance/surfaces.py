@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxemu import linalg
 from jaxemu.covariance.emulator import Surface
 from jaxemu.emulator import Emulator
 from jaxemu.gp import Hyperparameters
@@ -67,11 +67,11 @@ def _means(space: Space, draws: Any, theta: Array) -> Float[Array, "draws q"]:
 def _stds(space: Space, draws: Any, theta: Array) -> Float[Array, "draws q"]:
     x, hyper, _ = draws
     cross = _cross(space, x, hyper, theta).mT
-    explained = (solve_triangular(prior_root(hyper, x), cross, lower=True) ** 2).sum((-2, -1))
+    explained = (linalg.solve_lower(prior_root(hyper, x), cross) ** 2).sum((-2, -1))
     return jnp.sqrt(jnp.maximum(hyper.variance - explained, 0) + hyper.nugget)
 
 
 def prior_root(hyper: Hyperparameters, x: Float[Any, "n d"]) -> Array:
     """The Cholesky factor of each mode's prior covariance over the design (Eq. 3.11)."""
     nugget = hyper.nugget[..., None, None] * jnp.eye(len(x))
-    return jnp.linalg.cholesky(hyper.covariance(_PROFILE, x, x) + nugget)
+    return linalg.cholesky(hyper.covariance(_PROFILE, x, x) + nugget)

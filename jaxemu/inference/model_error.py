@@ -6,9 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from jaxemu import linalg
 from jaxemu.inference.functions import Named, own_parameters
 from jaxemu.inference.noise import EmulatedNoise, FixedNoise, Noise, Whitened, whiten_by
 from jaxemu.precision import matmul
@@ -70,9 +70,9 @@ def whiten_with_modes(
     # those amplitudes. The usual difference of two terms cancels when the modes dominate.
     lower = _cholesky_plus_one(matmul(modes, modes.T))
     half, extra = whiten_by(lower, matmul(white, modes.T))
-    amplitudes = solve_triangular(lower, half.T, lower=True, trans="T").T
+    amplitudes = linalg.solve_lower(lower, half.T, transposed=True).T
     return jnp.hstack([white - matmul(amplitudes, modes), amplitudes]), log_det + extra
 
 
 def _cholesky_plus_one(gram: Float[Array, "r r"]) -> Float[Array, "r r"]:
-    return jnp.linalg.cholesky(gram + jnp.eye(len(gram), dtype=gram.dtype))
+    return linalg.cholesky(gram + jnp.eye(len(gram), dtype=gram.dtype))

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
+from jaxemu import linalg
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.frame import Frame
 from jaxemu.covariance.matrices import finite_array, positive_definite
@@ -64,11 +64,11 @@ class ComputedNoise(Noise):
         matrix = matrix[self.keep][:, self.keep]
         # In the data's own units, the derivative of the factor can overflow float32.
         sigma = jax.lax.stop_gradient(jnp.sqrt(jnp.diag(matrix)))[:, None]
-        return sigma * jnp.linalg.cholesky(matrix / sigma / sigma.T)
+        return sigma * linalg.cholesky(matrix / sigma / sigma.T)
 
 
 def whiten_by(lower: Float[Array, "k k"], vectors: Float[Array, "n k"]) -> Whitened:
-    return solve_triangular(lower, vectors.T, lower=True).T, 2 * jnp.log(jnp.diag(lower)).sum()
+    return linalg.solve_lower(lower, vectors.T).T, 2 * jnp.log(jnp.diag(lower)).sum()
 
 
 def mock_correction(

@@ -76,8 +76,8 @@ def sample(
 def _safe_threads(posterior: Posterior) -> int:
     """How many chains may run at once.
 
-    On a CPU a batched factorisation waits for XLA's own threads. If concurrent programs hold all
-    of those, they wait for ever.
+    A user's model may hand LAPACK a stack of matrices, which concurrent programs must not do.
+    `jaxemu.linalg` says why, and its own functions never do.
     """
     program = jax.make_jaxpr(posterior.log_density)(np.zeros(len(posterior.names)))
     if jax.default_backend() == "cpu" and _factorises_batches(program):
