@@ -21,14 +21,14 @@ from jaxemu.tracing import is_traced, namespace
 
 
 class Posterior(Stored):
-    """p(params | data), up to a constant.
+    """The likelihood times the normalised prior: p(params | data) times the evidence.
 
     Args:
         priors: For each name: (low, high) for a uniform prior, a NumPyro distribution, or a number
             to hold it at. A tuple of names takes a multivariate distribution. A parameter of the
             likelihood's domains that is left out is uniform over them.
         truncate: Accept priors with more than 1% of their mass outside the domains. Whatever
-            is outside is always cut off.
+            is outside is always cut off, and the rest is normalised again.
     """
 
     likelihood: Likelihood
@@ -60,7 +60,7 @@ class Posterior(Stored):
         return eqx.tree_at(lambda old: old.likelihood, self, self.likelihood.with_data(data))
 
     def log_prob(self, params: Named) -> Float[Array, " *batch"]:
-        """The log-likelihood plus the log-prior, which is -inf outside the priors' region."""
+        """The log-likelihood plus the normalised log-prior, which is -inf outside its region."""
         return call(_log_prob, self, self.stack(params))
 
     def log_density(self, position: Float[ArrayLike, " d"]) -> Float[Array, ""]:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxemu.arguments import unknown_name
+from jaxemu.inference.prior_mass import log_mass
 from jaxemu.inference.region import Limit, Region
 from jaxemu.space import Range, Space
 
@@ -45,10 +46,11 @@ class Prior:
                 _require_inside(limit, draws)
         box = {name: self._box.get(name, (-math.inf, math.inf)) for name in self.names}
         self.region = Region(box, limits, draws)
+        self._log_mass = log_mass(self.region, self._distributions, self._box, draws)
 
     def log_prob(self, theta: Float[Array, " d"]) -> Float[Array, ""]:
-        """The log-density, up to a constant, of a point that is inside `region`."""
-        total = jnp.zeros((), theta.dtype)
+        """The log-density of a point that is inside `region`, over which it integrates to 1."""
+        total = jnp.full((), -self._log_mass, theta.dtype)
         for names, distribution in self._distributions.items():
             values = theta[np.array([self.names.index(name) for name in names])]
             total += distribution.log_prob(values.reshape(distribution.shape())).sum()

@@ -41,6 +41,7 @@ class Region:
         self.names = tuple(box)
         self.box = _tighten(dict(box), limits)
         joint = [limit for limit in limits if len(limit.terms) > 1]
+        self.linked = frozenset(name for limit in joint for name in limit.terms)
         dependent = {list(limit.terms)[-1] for limit in joint}
         self.order = sorted(self.names, key=lambda name: name in dependent)
         self._joint: dict[str, list[Limit]] = {}
@@ -50,6 +51,9 @@ class Region:
         self._closed = np.isfinite(self._low) & np.isfinite(self._high)
         self._side = np.isfinite(self._low) * 1.0 - np.isfinite(self._high)  # +-1 if one-sided
         self._origin, self._scale = np.array([self._placement(n, draws) for n in self.names]).T
+        alone = [name not in self._joint for name in self.names]
+        normal = 0.5 * math.log(2 * math.pi) * self._closed.sum()
+        self._log_stretch = float(np.log(self._scale[alone]).sum() - normal)
 
     def interval(self, name: str, earlier: Mapping[str, Any]) -> tuple[Any, Any]:
         """A parameter's bounds, given those before it in `order`."""
@@ -59,17 +63,18 @@ class Region:
             rest = sum(f * earlier[other] for other, f in limit.terms.items() if other != name)
             factor = limit.terms[name]
             ends = [(limit.low - rest) / factor, (limit.high - rest) / factor]
-            low = jnp.maximum(low, ends[factor < 0])
-            high = jnp.minimum(high, ends[factor > 0])
+            xp = jnp if isinstance(rest, jax.Array) else np
+            low = xp.maximum(low, ends[factor < 0])
+            high = xp.minimum(high, ends[factor > 0])
         return low, high
 
     def constrain(self, u: Float[Array, " d"]) -> tuple[Float[Array, " d"], Float[Array, ""]]:
-        """The parameters at `u`, and the logarithm of the map's Jacobian up to a constant."""
+        """The parameters at `u`, and the logarithm of the map's Jacobian."""
         origin, scale, side = (
             np.array(x, u.dtype) for x in (self._origin, self._scale, self._side)
         )
         fraction, open_ended = ndtr(u), u
-        log_jacobian = -0.5 * (jnp.where(self._closed, u, 0) ** 2).sum()
+        log_jacobian = self._log_stretch - 0.5 * (jnp.where(self._closed, u, 0) ** 2).sum()
         if side.any():
             open_ended = jnp.where(side != 0, side * jax.nn.softplus(u), u)
             log_jacobian += jnp.where(side != 0, jax.nn.log_sigmoid(u), 0).sum()

@@ -50,13 +50,14 @@ def test_log_density_is_the_posterior_times_the_jacobian(posterior, x64):
         return posterior.log_density(position) - expected - jnp.linalg.slogdet(jacobian)[1]
 
     offsets = [mismatch(u) for u in np.random.default_rng(0).normal(size=(10, 4))]
-    assert np.ptp(offsets) < 1e-10
+    assert np.abs(offsets).max() < 1e-10
 
 
 def test_log_prob_and_the_numpyro_model_equal_scipy(posterior):
     point = {"w_0": -0.9, "w_a": 0.2, "n": 0.5, "s": 1.0}
     expected = stats.norm([-0.9, 0.2], 0.2).logpdf([-0.6, 1.0]).sum()
     expected += stats.norm(1, 2).logpdf(0.5) + stats.halfnorm(scale=3).logpdf(1.0)
+    expected -= np.log(0.6 * 1.5 - 0.2**2 / 2)  # w_0 + w_a < -0.4 cuts a corner off the box
     assert posterior.log_prob(point | {"f": 2.0}) == pytest.approx(expected, rel=1e-5)
     joint = jax.jit(lambda p: log_density(posterior.numpyro_model, (), {}, p)[0])(point)
     assert joint == pytest.approx(expected, rel=1e-5)
@@ -65,6 +66,53 @@ def test_log_prob_and_the_numpyro_model_equal_scipy(posterior):
         posterior.log_prob(point | {"f": 3.0})
     traced = jax.jit(posterior.log_prob)(point | {"f": np.array([2.0, 3.0])})
     np.testing.assert_allclose(traced, [expected, -np.inf], rtol=1e-5)
+
+
+CORRELATED = dist.MultivariateNormal(np.array([-0.9, 0.2]), np.array([[0.04, -0.05], [-0.05, 0.3]]))
+FAR_OFF = dist.MultivariateNormal(np.array([0.5, 0.0]), np.array([[0.04, 0.02], [0.02, 0.3]]))
+
+
+@pytest.mark.parametrize(
+    ("priors", "tolerance"),
+    [
+        ({}, 1e-4),
+        ({"w_0": (-2, -0.8), "w_a": (-1.5, 3)}, 1e-4),
+        ({"w_0": dist.Normal(-0.8, 0.2)}, 1e-4),
+        ({"w_0": dist.Uniform(-1.1, 0), "w_a": dist.StudentT(3.0, 0.4, 0.3)}, 1e-4),
+        ({"w_0": dist.Normal(1.0, 0.2), "w_a": dist.Exponential(2.0)}, 1e-4),
+        ({("w_0", "w_a"): CORRELATED}, 5e-3),
+        ({("w_0", "w_a"): FAR_OFF}, 2e-2),
+    ],
+)
+def test_the_prior_integrates_to_one_over_a_domain_that_is_not_a_box(priors, tolerance, x64):
+    posterior = Posterior(LIKELIHOOD, priors, truncate=True)
+    box = posterior.prior.region.box
+    middles = (np.arange(1000) + 0.5) / 1000
+    w_0 = box["w_0"][0] + np.ptp(box["w_0"]) * middles[:, None]
+    low = np.maximum(-2.5 - w_0, box["w_a"][0])
+    width = np.minimum(-0.4 - w_0, box["w_a"][1]) - low
+    points = {"w_0": w_0, "w_a": low + width * middles[2::5]}
+    density = np.exp(posterior.log_prob(points) - LIKELIHOOD(points))
+    assert (density * width).mean() * np.ptp(box["w_0"]) == pytest.approx(1, abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("prior", "oracle"),
+    [
+        ((0, 0.5), stats.uniform(0, 0.5)),
+        ((-1, 20), stats.uniform(0, 10)),
+        (dist.Uniform(0, 10), stats.uniform(0, 10)),
+        (dist.Normal(0.0, 1e-3), stats.halfnorm(scale=1e-3)),
+        (dist.Normal(2.0, 4.0), stats.truncnorm(-0.5, 2, 2, 4)),
+        (dist.LogUniform(1e-6, 100.0), stats.loguniform(1e-6, 10)),
+    ],
+)
+def test_a_prior_on_one_parameter_has_scipys_density(prior, oracle):
+    domain = Space({"a": (0, 10)})
+    likelihood = Likelihood(lambda p: p["a"] * np.ones(1), [0.0], np.eye(1), domain=domain)
+    point = {"a": 1e-3}
+    log_prior = Posterior(likelihood, {"a": prior}, truncate=True).log_prob(point)
+    assert log_prior - likelihood(point) == pytest.approx(oracle.logpdf(1e-3), abs=1e-5)
 
 
 def test_fixing_one_parameter_of_a_joint_limit_bounds_the_other():
