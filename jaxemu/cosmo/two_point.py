@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
+from jaxemu.cosmo.angular_bins import edges_around
 from jaxemu.cosmo.hankel import checked_edges
 
 _STATISTICS = {"G+R": "xi_plus", "G-R": "xi_minus"}
@@ -59,8 +60,8 @@ def read_two_point(path: str | os.PathLike[str], edges_arcmin: ArrayLike | None 
     """Read the shear correlation functions, their covariance and n(z); other statistics stay out.
 
     The angular bins are `edges_arcmin` if given, else the file's ANGLEMIN and ANGLEMAX, else the
-    logarithmic bins whose geometric centres are its ANG. The covariance is the mean of the file's
-    matrix and its transpose.
+    logarithmic bins that its ANG determines; if it does not, ValueError asks for `edges_arcmin`.
+    The covariance is the mean of the file's matrix and its transpose.
     """
     from astropy.io import fits
     from astropy.utils.exceptions import AstropyUserWarning
@@ -195,23 +196,12 @@ def _angular_bins(
             raise ValueError("the angular bins overlap; all points must share one set of edges.")
         return edges, first - 1
     else:
-        edges = _edges_around(_distinct(angles))
+        edges = edges_around(angles)
     if angles.min() < edges[0] or angles.max() >= edges[-1]:
         raise ValueError(
             f"ANG runs from {angles.min():.4g} to {angles.max():.4g} arcmin, beyond edges_arcmin."
         )
     return edges, np.searchsorted(edges, angles, "right") - 1
-
-
-def _edges_around(centres: np.ndarray) -> np.ndarray:
-    steps = np.diff(np.log(centres))
-    if len(steps) < 2 or np.ptp(steps) > 4 * _TOLERANCE:
-        raise ValueError(
-            "it gives no ANGLEMIN and ANGLEMAX, and ANG is not evenly spaced in the logarithm, so "
-            "the angular bins are unknown. Pass edges_arcmin."
-        )
-    half = np.exp(steps.mean() / 2)
-    return np.geomspace(centres[0] / half, centres[-1] * half, len(centres) + 1)
 
 
 def _covariance(extensions: Any, tables: list[Any]) -> np.ndarray | None:

@@ -1,4 +1,5 @@
 import gzip
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -6,8 +7,10 @@ from astropy.io import fits
 from astropy.table import Table
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.integrate import quad
 
 from jaxemu.cosmo import read_two_point
+from jaxemu.cosmo.angular_bins import edges_around
 
 EDGES = np.geomspace(2.0, 200.0, 5)
 PAIRS = [(1, 1), (1, 2), (1, 3), (2, 2), (2, 3), (3, 3)]
@@ -85,6 +88,58 @@ def test_mean_separations_need_the_edges(tmp_path):
     np.testing.assert_array_equal(read(extensions, tmp_path, edges_arcmin=EDGES).data, PLACES)
     with pytest.raises(ValueError, match="beyond edges_arcmin"):
         read(extensions, tmp_path, edges_arcmin=EDGES[:-1])
+
+
+def mean_angles(edges, survey_size=np.inf, logarithmic=False):
+    """The mean over each bin's pairs, of which a finite survey loses the wider ones."""
+
+    def moment(function, low, high):
+        return quad(lambda angle: function(angle) * angle * np.exp(-angle / survey_size), low, high)
+
+    of, back = (np.log, np.exp) if logarithmic else (float, float)
+    limits = pairwise(edges)
+    return np.array([back(moment(of, *own)[0] / moment(np.sign, *own)[0]) for own in limits])
+
+
+READINGS = [
+    lambda edges: np.sqrt(edges[1:] * edges[:-1]),
+    lambda edges: (edges[1:] + edges[:-1]) / 2,
+    mean_angles,
+    lambda edges: mean_angles(edges, logarithmic=True),
+]
+
+
+@pytest.mark.parametrize("reading", READINGS)
+def test_round_edges_tell_which_centre_a_file_gives(reading):
+    for edges in np.geomspace(0.5, 300, 10), np.geomspace(2.5, 250, 21):
+        np.testing.assert_allclose(edges_around(np.tile(reading(edges).round(4), 6)), edges)
+    with pytest.raises(ValueError, match=r"could be any centre.*Pass edges_arcmin"):
+        edges_around(np.tile(reading(np.geomspace(np.e, 100 * np.pi, 10)), 6))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "bins", "logarithmic"),
+    [(np.e, 100 * np.pi, 18, False), (0.5, 300, 9, False), (0.5, 300, 9, True)],
+)
+def test_measured_means_give_their_edges(low, high, bins, logarithmic):
+    edges = np.geomspace(low, high, bins + 1)
+    scatter = np.random.default_rng(0).normal(1, 1e-4, (10, bins))
+    angles = mean_angles(edges, 600.0, logarithmic) * scatter
+    np.testing.assert_allclose(edges_around(angles.ravel()), edges, rtol=1e-3)
+
+
+@pytest.mark.reference
+def test_the_published_edges_of_hsc_and_des_follow_from_their_angles(reference):
+    def angles(name, *tables):
+        path = reference / "shear_surveys" / name
+        return np.concatenate([fits.getdata(path, table)["ANG"] for table in tables])
+
+    hsc = edges_around(angles("hsc_y3_real.fits", "xi_plus", "xi_minus"))
+    np.testing.assert_allclose(hsc[[3, 8, 10, 15]], [7.13, 31.28, 56.52, 247.75], rtol=3e-3)
+    des = edges_around(angles("des_y3_and_kids_1000.fits", "xip", "xim"))
+    np.testing.assert_allclose(des, np.geomspace(2.5, 250, 21))
+    with pytest.raises(ValueError, match="Pass edges_arcmin"):
+        read_two_point(reference / "shear_surveys" / "cfhtlens_heymans13.fits")
 
 
 def test_compressed_and_without_covariance(tmp_path):
