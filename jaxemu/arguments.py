@@ -1,7 +1,7 @@
 """Reading the numbers and names that users pass."""
 
-import difflib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -12,12 +12,39 @@ import numpy as np
 from jaxemu.tracing import float_type, is_traced
 
 
-def unknown_name(name: Any, known: Sequence[str]) -> str:
-    """The message for a parameter that a model does not have, with the nearest one that it has."""
-    folded = {other.casefold(): other for other in known}
-    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.5)
-    advice = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
-    return f"Unknown parameter {name!r}.{advice} The parameters are {', '.join(known)}."
+def unknown_name(name: Any, known: Sequence[str], advice: str | None = None) -> str:
+    """The message for a parameter that a model does not have. `advice` replaces a suggestion."""
+    if advice is None:
+        meant = respelt(str(name), known)
+        advice = f"Did you mean {meant!r}?" if meant else ""
+    sentences = f"Unknown parameter {name!r}.", advice, f"The parameters are {', '.join(known)}."
+    return " ".join(filter(None, sentences))
+
+
+def respelt(name: str, known: Sequence[str]) -> str | None:
+    """The one known name that `name` misspells, if no other quantity can be meant.
+
+    One other letter, digit or capital makes another quantity, as x_1 and x_2 or r and R are. So
+    only underscores and spaces may differ, or a long word have a letter doubled or two swapped.
+    """
+    spellings = {_joined(spelling) for spelling in (name, *_without_a_slip(name))}
+    matches = [other for other in known if _joined(other) in spellings]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _joined(name: str) -> str:
+    """Without separators, except between digits: bin_1_2 is not bin_12."""
+    return re.sub(r"(?<!\d)[_\s]+|[_\s]+(?!\d)", "", name)
+
+
+def _without_a_slip(name: str) -> Iterator[str]:
+    # A word's first letter may be a prefix, and its last a subscript unless one follows.
+    for word in re.finditer(r"[A-Za-z]{5,}", name):
+        for i in range(word.start() + 1, word.end() - 1):
+            if name[i] == name[i - 1]:
+                yield name[:i] + name[i + 1 :]
+            if i + 2 < word.end() or name[word.end() : word.end() + 1] == "_":
+                yield name[:i] + name[i + 1] + name[i] + name[i + 2 :]
 
 
 def column_names(params: Any) -> Sequence[Any] | None:

@@ -74,7 +74,7 @@ def test_columns_are_matched_by_name():
         (POINT | {"w_a": 1.1}, r"w_0 \+ w_a = 0.1 is outside"),
         (POINT | {"w_a": np.nan}, "w_a = nan"),
         (POINT | {"w_0": [-1, -2]}, r"w_0 = -2 \(row 1\)"),
-        (POINT | {"Omega_B": 1}, "Unknown parameter 'Omega_B'. Did you mean 'omega_b'"),
+        (POINT | {"w0": 1}, "Unknown parameter 'w0'. Did you mean 'w_0'"),
         ({"w_0": -1}, "Missing parameters: omega_b, w_a"),
         (POINT | {"w_0": "-1"}, "real numbers"),
         (POINT | {"w_0": [-1, -1], "w_a": [0, 0, 0]}, "do not broadcast"),
@@ -109,3 +109,27 @@ def test_a_concrete_value_beside_traced_ones_is_still_checked():
 def test_bad_spaces_are_refused(ranges, message):
     with pytest.raises(ValueError, match=message):
         Space(ranges)
+
+
+@pytest.mark.parametrize(
+    ("given", "known", "meant"),
+    [
+        ("x_1", "x1", True),
+        ("omgea_m", "omega_m", True),
+        ("sigam_8", "sigma_8", True),
+        ("temmperature", "temperature", True),
+        ("x2", "x1", False),
+        ("bin_12", "bin_1_2", False),
+        ("omega_c", "omega_m", False),
+        ("Omega_m", "omega_m", False),
+        ("omegabh2", "omegah2", False),
+        ("beta_IA", "eta_IA", False),
+        ("log_mass", "mass", False),
+        ("radius_max", "radius_min", False),
+        ("stressxy", "stressyx", False),
+    ],
+)
+def test_only_another_spelling_of_the_same_name_is_suggested(given, known, meant):
+    with pytest.raises(ValueError, match=f"The parameters are {known}") as error:
+        Space({known: (0, 1)}).stack({given: 0.5})
+    assert ("Did you mean" in str(error.value)) == meant

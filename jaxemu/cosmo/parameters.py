@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.arguments import as_floats, unknown_name
+from jaxemu.arguments import as_floats
 from jaxemu.chunks import over_rows
+from jaxemu.cosmo.names import unknown_cosmological_name
 from jaxemu.space import Range, Space
 from jaxemu.tracing import is_traced
 
@@ -136,8 +137,7 @@ def _space(names: tuple[str, ...]) -> Space:
 def _check_names(names: Collection[str], spectrum: bool) -> None:
     for name in names:
         if name not in LIMITS:
-            hint = HINTS.get("h" if name == "H0" else str(name).lower(), "")
-            raise ValueError(f"{unknown_name(name, list(LIMITS))} {hint}".strip())
+            raise ValueError(unknown_cosmological_name(name, list(LIMITS)))
     if "sigma_8" in names and "A_s" in names:
         raise ValueError("Give either sigma_8 or A_s, not both.")
     missing = [name for name in ("omega_m", "h") if name not in names]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -15,22 +15,14 @@ from jaxtyping import Float
 from jaxemu.arguments import as_floats, unknown_name
 from jaxemu.composite import Composite
 from jaxemu.cosmo.background import hubble_from_cmb
+from jaxemu.cosmo.names import unknown_cosmological_name
 from jaxemu.cosmo.parameters import DEFAULTS, HINTS, LIMITS, Cosmology
-from jaxemu.cosmo.quantities import RULES, Quantities, Rule
+from jaxemu.cosmo.quantities import MEANINGS, RULES, Quantities, Rule
 from jaxemu.emulator import Emulator
 from jaxemu.io.stored import Stored
 from jaxemu.space import Parameters, Space
 from jaxemu.tracing import namespace
 
-# What each name that a user may choose stands for. A model has each of these once.
-MEANINGS = {
-    **{name: name for name in (*LIMITS, "log10_T_agn")},
-    **dict.fromkeys(("Omega_m", "Omega_c", "omega_c"), "omega_m"),
-    **dict.fromkeys(("A_s", "ln10^10A_s", "S_8"), "sigma_8"),
-    **dict.fromkeys(("Omega_nu", "m_nu"), "omega_nu"),
-    "Omega_b": "omega_b",
-    "H0": "h",
-}
 DERIVED_H_TOLERANCE = 0.002
 _HELD_TOLERANCE = 1e-6
 _CONVERSION_ROUNDING = 1e-5
@@ -136,12 +128,20 @@ class PowerParameters(Stored, kind="power-parameters"):
             theta = theta * self._agreement(name, value, theta)[..., None]
         return theta
 
+    def unknown(self, name: Any, others: Sequence[str] = ()) -> str:
+        """The message for a name that neither the model takes, nor is among a caller's `others`."""
+        standard = dict(self.names)
+        known = [*self.space.names, *dict(self.fixed)]
+        free = [standard.get(own, own) for own in self.space.names]
+        if self.amplitude is not None:
+            known += [_OTHER_AMPLITUDE[own] for own in free if own in _OTHER_AMPLITUDE]
+        return unknown_cosmological_name(name, [*known, *others], standard)
+
     def _stack_free(self, given: dict[str, Any]) -> Any:
         own = {dict(self.names).get(name, name): name for name in self.space.names}
         for name in [name for name in given if name not in self.space.names]:
             if (target := own.get(_OTHER_AMPLITUDE.get(name, ""))) is None:
-                hint = HINTS.get(MEANINGS.get(name, ""), "") if name not in own else ""
-                raise ValueError(f"{unknown_name(name, self.space.names)} {hint}".strip())
+                raise ValueError(self.unknown(name))
             if target in given:
                 raise ValueError(f"Give either {target} or {name}, not both.")
             if self.amplitude is None:
@@ -221,7 +221,7 @@ def _standard_names(own: list[str], renamed: dict[str, str]) -> dict[str, str]:
         if name not in own:
             raise ValueError(f"In `names`: {unknown_name(name, own)}")
         if standard not in MEANINGS:
-            raise ValueError(f"In `names`: {unknown_name(standard, list(MEANINGS))}")
+            raise ValueError(f"In `names`: {unknown_cosmological_name(standard, list(MEANINGS))}")
         if name != standard and name in MEANINGS:
             raise ValueError(
                 f"In `names`: {name} has a meaning of its own; rename it in the space."

@@ -6,6 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 NEUTRINO_EV_PER_OMEGA = 93.14
+# What each name that a user may choose stands for. A model has each of these once.
+MEANINGS = {
+    **{name: name for name in ("omega_m", "omega_b", "omega_nu", "h", "n_s", "sigma_8")},
+    **{name: name for name in ("w_0", "w_a", "log10_T_agn")},
+    **dict.fromkeys(("Omega_m", "Omega_c", "omega_c"), "omega_m"),
+    **dict.fromkeys(("A_s", "ln10^10A_s", "S_8"), "sigma_8"),
+    **dict.fromkeys(("Omega_nu", "m_nu"), "omega_nu"),
+    "Omega_b": "omega_b",
+    "H0": "h",
+}
 
 
 class Rule(NamedTuple):

@@ -1,6 +1,6 @@
 """Cosmic shear from any power spectrum, in the Limber approximation."""
 
-import warnings
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -14,7 +14,7 @@ from jaxemu.cosmo import hankel, shear_calls
 from jaxemu.cosmo.limber import LineOfSight
 from jaxemu.cosmo.parameters import checked
 from jaxemu.cosmo.power import PowerSpectrum
-from jaxemu.cosmo.power_parameters import MEANINGS
+from jaxemu.cosmo.quantities import MEANINGS
 from jaxemu.cosmo.shear_calls import Effects, Xi
 from jaxemu.cosmo.sources import Distributions
 from jaxemu.covariance.matrices import kept_bins
@@ -57,7 +57,10 @@ class Shear(Stored):
                 f'pk must be a PowerSpectrum, as from jaxemu.load("camb"); got {type(pk).__name__}.'
             )
         if pk.info.get("matter") == "cold":
-            warnings.warn("This spectrum leaves out the neutrinos, which lens too.", stacklevel=1)
+            raise ValueError(
+                "This is a spectrum of cold matter, but massive neutrinos lens too. Give one of "
+                'all matter, such as "mira-titan".'
+            )
         self.pk, self.sources = pk.extended(), Distributions(z, nz)
         self.line = LineOfSight(self.sources, _NODES, margin=MAX_SHIFT)
         self.nuisance = _nuisance_space(self.line.bins)
@@ -120,7 +123,8 @@ class Shear(Stored):
             params = {name: params[name] for name in names if name not in given}
             for name in params:
                 if not (name in MEANINGS or name in self.space.names or self._is_held(name)):
-                    raise ValueError(unknown_name(name, self.space.names + self.nuisance.names))
+                    message = self.pk.parameters.unknown(name, self.nuisance.names)
+                    raise ValueError(self._misnumbered(name) or message)
         parts = (
             self.pk.stack(params),
             self.nuisance.stack(dict.fromkeys(self.nuisance.names, 0.0) | given),
@@ -130,6 +134,16 @@ class Shear(Stored):
         theta = xp.concatenate([xp.broadcast_to(x, (*batch, x.shape[-1])) for x in parts], axis=-1)
         return theta, Effects("A_IA" in given, any(name.startswith("delta_z") for name in given))
 
+    def _misnumbered(self, name: Any) -> str | None:
+        """Surveys count bins from 1, so their m1 is m_0 here, and m_1 must not be suggested."""
+        if not re.fullmatch(r"(m|d(elta)?_?z)_?\d+", str(name), re.IGNORECASE):
+            return None
+        advice = (
+            f"Source bins count from 0 to {self.line.bins - 1}, so the first bin's parameters are "
+            "m_0 and delta_z_0."
+        )
+        return unknown_name(name, self.nuisance.names, advice)
+
     def _is_held(self, name: str) -> bool:
         return name in dict(self.pk.parameters.fixed)
 
@@ -137,7 +151,7 @@ class Shear(Stored):
         pairs = self.nuisance.limits.items()
         ranges = {n: r for n, r in pairs if wanted in (n, n.rstrip("0123456789").rstrip("_"))}
         if not ranges:
-            raise ValueError(unknown_name(wanted, self.nuisance.names))
+            raise ValueError(self._misnumbered(wanted) or unknown_name(wanted, self.nuisance.names))
         return ranges
 
     def __repr__(self) -> str:

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy.interpolate import CubicSpline
 
-from jaxemu.arguments import unknown_name
 from jaxemu.cosmo.background import hubble_from_cmb
+from jaxemu.cosmo.names import unknown_cosmological_name
 from jaxemu.cosmo.parameters import DEFAULTS, LIMITS, Cosmology, checked
 from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA
 
@@ -140,7 +140,7 @@ class CambSimulator:
     def _check(self, params: Mapping[str, Any]) -> None:
         for name, value in params.items():
             if name not in NAMES:
-                raise ValueError(unknown_name(name, NAMES))
+                raise ValueError(unknown_cosmological_name(name, NAMES))
             if np.ndim(value):
                 raise ValueError(f"{name} must be one number: a call is one run.")
         if "log10_T_agn" in params:

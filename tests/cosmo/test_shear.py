@@ -175,6 +175,7 @@ def test_leading_axes_broadcast_in_float64(shear, x64):
         (lambda s: s.data_vector(EDGES, nuisance=["shift"]), "Unknown parameter 'shift'"),
         (lambda s: s.data_vector(EDGES, keep=[108]), "outside the 108"),
         (lambda s: Shear("camb", Z, NZ), "PowerSpectrum"),
+        (lambda s: Shear(jaxemu.load("mira-titan-cb").extended(), Z, NZ), "cold matter"),
     ],
 )
 def test_bad_input_is_refused(shear, call, message):

@@ -1,0 +1,81 @@
+"""A cosmological name that a model lacks gets its conversion, and never another quantity."""
+
+import numpy as np
+import pytest
+
+import jaxemu
+from jaxemu.cosmo import CambSimulator, Shear
+from jaxemu.cosmo.parameters import Cosmology
+from jaxemu.cosmo.power_parameters import PowerParameters
+
+PARAMS = {"omega_m": 0.143, "omega_b": 0.0224, "h": 0.674, "n_s": 0.965, "sigma_8": 0.81}
+
+
+@pytest.fixture(scope="module")
+def shear():
+    z = np.linspace(0, 2, 21)
+    return Shear(jaxemu.load("mira-titan"), z, [z * np.exp(-z), z**2 * np.exp(-z)])
+
+
+@pytest.fixture(scope="module")
+def entrances(shear):
+    """Each way in for a cosmology."""
+    return [
+        lambda params: shear.pk(params, 0.1, 0.0),
+        shear.pk.at(0.1, 0.0),
+        lambda params: shear.c_ell(params, 100.0),
+        Cosmology.of,
+        CambSimulator([0.1], [0.0]),
+    ]
+
+
+def message(call, params):
+    with pytest.raises(ValueError, match="Unknown parameter") as error:
+        call(params)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("omega_c", "omega_m = omega_c + omega_b + omega_nu"),
+        ("omch2", "omch2 is omega_c. It must be converted: omega_m = omega_c + omega_b"),
+        ("Omega_cdm", "omega_m = Omega_c h^2 + omega_b + omega_nu"),
+        ("Omega_m", "omega_m = Omega_m h^2"),
+        ("omegam", "omega_m = Omega_m h^2"),
+        ("S8", "sigma_8 = S_8 / sqrt(Omega_m / 0.3)"),
+        ("H0", "divided by 100"),
+        ("mnu", "omega_nu = m_nu / 93.14 eV"),
+        ("ln10^10A_s", "A_s = 1e-10 exp(ln10^10A_s)"),
+        ("Omega_k", "flat only"),
+        ("N_eff", "3.044"),
+        ("sigma_12", "8 Mpc/h"),
+        ("ombh2", "Did you mean 'omega_b'"),
+        ("As", "Did you mean 'A_s'"),
+        ("w", "Did you mean 'w_0'"),
+    ],
+)
+def test_every_entrance_explains_a_common_name(entrances, name, advice):
+    for call in entrances:
+        text = message(call, PARAMS | {name: 0.1})
+        assert advice in text
+        assert ("Did you mean" in text) == advice.startswith("Did you mean")
+
+
+def test_the_advice_leads_to_a_users_own_names():
+    space = jaxemu.Space({"Om": (0.2, 0.4), "S_8": (0.7, 0.9), "Neff": (2, 4)})
+    stack = PowerParameters(space, {"H0": 70}, {"Om": "Omega_m"}).stack
+    assert "Did you mean 'Om'" in message(stack, {"Omega_m": 0.3})
+    assert "Did you mean 'Neff'" in message(stack, {"N_eff": 3})
+    assert "Om is Omega_m. It must be converted: omega_m =" in message(stack, {"omega_m": 0.14})
+    assert "sigma_8 = S_8 /" in message(stack, {"sigma_8": 0.8})
+    assert "divided by 100" in message(stack, {"h": 0.7})
+
+
+@pytest.mark.parametrize("name", ["m1", "m_2", "delta_z1", "dz_1"])
+def test_a_bin_counted_from_one_is_not_taken_for_its_neighbour(shear, name):
+    for text in (
+        message(lambda params: shear.c_ell(params, 100.0), PARAMS | {name: 0.0}),
+        message(lambda wanted: shear.data_vector([1, 2], nuisance=wanted), name),
+    ):
+        assert "count from 0 to 1" in text and "Did you mean" not in text
