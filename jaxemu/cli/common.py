@@ -35,6 +35,16 @@ Units = Annotated[
     Literal["1/Mpc", "h/Mpc"] | None,
     typer.Option(help="Power: the units of k, and likewise of P.  [default: 1/Mpc]"),
 ]
+FileUnits = Annotated[
+    Literal["1/Mpc", "h/Mpc"] | None,
+    typer.Option(help="Power: the units of k, and likewise of P, if the files do not state them."),
+]
+Wavenumbers = Annotated[
+    str | None, typer.Option("--k", help="Power: the wavenumbers, or their array's name.")
+]
+Redshifts = Annotated[
+    str | None, typer.Option("--z", help="Power: the redshifts, or their array's name.")
+]
 
 _MOST_POINTS = 10**6
 

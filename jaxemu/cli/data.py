@@ -2,15 +2,27 @@
 
 import abc
 import fnmatch
+import re
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxemu import campaign
-from jaxemu.cli.parameters import design_table, parameters, run_numbers
+from jaxemu.campaign.folder import Folder
+from jaxemu.cli.grids import Arrays, Coordinate, common_grid, on_axes, same_in_each_run
+from jaxemu.cli.pairing import (
+    FileNumbers,
+    matching_rows,
+    require_agreement,
+    require_same_columns,
+    run_labels,
+)
+from jaxemu.cli.parameters import design_table, parameters
+from jaxemu.io.column_names import is_coordinate, name_and_unit
 from jaxemu.io.ranges import Ranges
 from jaxemu.io.tables import Table, listing
 from jaxemu.space import Space
@@ -26,6 +38,12 @@ class Data(abc.ABC):
     runs: list[int]
     names: list[str]
     left_out: Sequence[int] = ()
+    design: Table | None = None  # a campaign has none
+    _first: str | None = None  # the first column of each run's file
+
+    @abc.abstractmethod
+    def tables(self) -> Iterator[Table]:
+        """The files that the outputs came from, for what their headers say."""
 
     @abc.abstractmethod
     def each_run(self, names: Sequence[str], ragged: bool = False) -> Any:
@@ -34,6 +52,39 @@ class Data(abc.ABC):
     @abc.abstractmethod
     def shared(self, name: str) -> np.ndarray:
         """An array that is the same for all runs, such as the wavenumbers."""
+
+    @abc.abstractmethod
+    def _shapes(self, name: str) -> list[tuple[int, ...]]:
+        """The shape of an array in each run."""
+
+    @abc.abstractmethod
+    def _others(self, outputs: Sequence[str]) -> dict[str, Arrays]:
+        """The arrays that might be the outputs' coordinates."""
+
+    def grid(
+        self, outputs: Sequence[str], name: str | None, skipped_axes: int = 0
+    ) -> list[Coordinate]:
+        """The outputs' coordinate as --coordinate gives it: by name, as "none", or not at all."""
+        if name is None:
+            return self.coordinates(outputs, skipped_axes)
+        if name == "none":
+            return []
+        (name,) = self.choose([name])[:1]
+        values = self.shared(name)
+        shape = self._shapes(outputs[0])[0][skipped_axes:]
+        if not {values.size, values.size - 1} & set(shape):
+            raise ValueError(
+                f"--coordinate {name} has {values.size} values, but {outputs[0] or 'the output'} "
+                f"has shape {shape}."
+            )
+        return on_axes({name: values}, shape)
+
+    def coordinates(self, outputs: Sequence[str], skipped_axes: int = 0) -> list[Coordinate]:
+        """The outputs' grid, as far as the files give it. Runs on different grids are refused."""
+        shapes = [shape[skipped_axes:] for shape in self._shapes(outputs[0])]
+        if len(set(map(len, shapes))) > 1:
+            return []
+        return common_grid(self._others(outputs), outputs, shapes, self.runs, self._first)
 
     def choose(self, patterns: Sequence[str], spare: Sequence[str] = ()) -> list[str]:
         """The outputs that the patterns name, or else the evident ones, apart from the `spare`."""
@@ -61,7 +112,10 @@ class Data(abc.ABC):
     def _like(self, pattern: str) -> list[str]:
         if pattern in self.names:
             return [pattern]
-        return [name for name in self.names if fnmatch.fnmatchcase(name.lower(), pattern.lower())]
+        found = [name for name in self.names if fnmatch.fnmatchcase(name.lower(), pattern.lower())]
+        bare = name_and_unit(pattern)[0].lower()  # k and "k (h/Mpc)" name the same column
+        alike = [name for name in self.names if name_and_unit(name)[0].lower() == bare]
+        return found or (alike if len(alike) == 1 else [])
 
     def _belong_together(self, names: Sequence[str]) -> bool:
         return len(names) == 1
@@ -74,94 +128,134 @@ def read_data(source: str, design: Path | None, ranges: Ranges) -> Data:
                 f"{source} is a folder. A campaign holds its own design; for your own files, "
                 f"name them as in '{Path(source) / 'out_{run}.txt'}'."
             )
-        return _RunFiles(source, campaign.collect(source), ranges.space)
+        results = campaign.collect(source)
+        # A command's own files stay in the folder, and only they state their units.
+        folders = map(Folder(source).work, results.runs)
+        files = (file for folder in folders for file in folder.glob("output*") if file.is_file())
+        return _RunFiles(source, results, ranges.space, files)
     if "{" in source and not Path(source).exists():
         if design is None:
             raise ValueError("One file for each run needs --design, the table of their parameters.")
-        table, space = design_table(design, ranges), ranges.space
-        results = campaign.gather(
-            source, space, parameters(table, ranges), run_numbers(table, space)
-        )
-        return _RunFiles(source, results, space)
+        return _gathered(source, design_table(design, ranges), ranges)
     return _Columns(source, design, ranges)
 
 
+def _gathered(pattern: str, design: Table, ranges: Ranges) -> Data:
+    space = ranges.space
+    theta = parameters(design, ranges)
+    numbering = FileNumbers(pattern, design, len(theta), space.names)
+    results = campaign.gather(pattern, space, theta, numbering.numbers)
+    files = (Path(pattern.format(run=run)) for run in results.runs)
+    data = _RunFiles(pattern, results, space, files)
+    data.design = design
+    confirmed = 0
+    for name, column in zip(space.names, data.theta.T, strict=True):
+        if name in data.names and all(np.ptp(own) == 0 for own in results.each(name)):
+            echoed = np.array([own.flat[0] for own in results.each(name)])
+            require_agreement(name, column, echoed, pattern)
+            confirmed += 1
+    if confirmed < len(space.names):
+        numbering.confirm(results, space.to_unit(theta))
+    return data
+
+
 class _RunFiles(Data):
-    def __init__(self, source: str, results: campaign.Results, space: Space) -> None:
+    def __init__(
+        self, source: str, results: campaign.Results, space: Space, files: Iterable[Path]
+    ) -> None:
         if not results.outputs:
             raise ValueError(f"{source} has no finished run.")
         if results.pending and not results.failed:  # failures come with their own warning
             warnings.warn(str(results), stacklevel=1)
-        self.source, self._results, self.runs = source, results, results.runs.tolist()
+        self.source = source
+        self.runs = results.runs.tolist()
         self.theta = space.stack(dict(zip(results.names, results.theta.T, strict=True)))
-        names = [tuple(out) if isinstance(out, dict) else ("",) for out in results.outputs]
-        # Above one column, a title such as "# run 12" reads as a name, and differs between runs.
-        titled = len(set(names)) > 1 and all(len(own) == 1 for own in names)
-        self.names = [""] if titled else list(names[0])
         self.left_out = sorted([*results.failed, *results.pending])
+        self._results = results
+        self._files = files
+        outputs = [out if isinstance(out, dict) else {"": out} for out in results.outputs]
+        # Above one column, a title such as "# run 12" reads as a name, and differs between runs.
+        titled = len(set(map(tuple, outputs))) > 1 and all(len(own) == 1 for own in outputs)
+        self._outputs = (
+            [{"": own.popitem()[1]} for own in map(dict, outputs)] if titled else outputs
+        )
+        self.names = list(self._outputs[0])
+        if len(self.names) > 1 and all(_is_row_index(own.get("")) for own in self._outputs):
+            self.names.remove("")
+        self._first = self.names[0]
+
+    def tables(self) -> Iterator[Table]:
+        self._files = list(self._files)
+        return map(Table, self._files)
 
     def each_run(self, names: Sequence[str], ragged: bool = False) -> Any:
         if ragged and len(names) == 1:
-            return self._results.each(names[0] or None)
+            return self._each(names[0])
         if ragged:
-            return [np.stack(c, axis=1) for c in zip(*map(self._results.each, names), strict=True)]
-        arrays = [self._results[name or None] for name in names]
+            return [np.stack(c, axis=1) for c in zip(*map(self._each, names), strict=True)]
+        arrays = [self._results[self._key(name)] for name in names]
         if len({array.shape for array in arrays}) > 1:
             raise ValueError(f"{listing(names)} differ in shape, so they cannot be fitted as one.")
         return arrays[0] if len(arrays) == 1 else np.stack(arrays, axis=1)
 
     def shared(self, name: str) -> np.ndarray:
-        return _same_in_each_run(name, self._results[self._matching([name])[0]], self.runs)
+        name = self.choose([name])[0]
+        return same_in_each_run(name, self._each(name), self.runs)
+
+    def _shapes(self, name: str) -> list[tuple[int, ...]]:
+        return [array.shape for array in self._each(name)]
+
+    def _others(self, outputs: Sequence[str]) -> dict[str, Arrays]:
+        names = [name for name in self.names if name not in outputs]
+        return {name: self._each(name) for name in names if all(name in o for o in self._outputs)}
+
+    def _each(self, name: str) -> list[np.ndarray]:
+        return self._results.each(self._key(name))
+
+    def _key(self, name: str) -> str | None:
+        return None if self.names == [""] else name
 
 
 class _Columns(Data):
     def __init__(self, source: str, design: Path | None, ranges: Ranges) -> None:
         space = ranges.space
-        self.source, self._table = source, Table(source, space.names)
-        rows = self._table if design is None else design_table(design, ranges)
-        if design is None and not any(name in rows for name in space.names):
+        self.source = source
+        self._table = Table(source, space.names)
+        self.design = self._table if design is None else design_table(design, ranges)
+        if design is None and not any(name in self._table for name in space.names):
             raise ValueError(
                 f"{source} has no column {space.names[0]!r}, nor any other parameter. "
                 "If they are in another table, name it with --design."
             )
-        self.theta, numbers = parameters(rows, ranges), run_numbers(rows, space)
-        self.runs = numbers or list(range(len(self.theta)))
+        self.theta = parameters(self.design, ranges)
+        self.runs = _numbers(self.design, space.names) or list(range(len(self.theta)))
         known = [*space.names, *ranges.fixed]
         self.names = [""] if self._table.is_unnamed else self._table.others(known)
         self._rows = len(self.theta)  # in the table of outputs
         self._order: list[int] | slice = slice(None)  # of those rows, as the design has them
         if design is not None:
-            self._match_rows(numbers, run_numbers(self._table, space))
-            self._require_same_parameters(space)
+            self._pair(self.design, space.names)
 
-    def _match_rows(self, numbers: list[int] | None, own: list[int] | None) -> None:
-        """By run number if both tables have one, and else in order."""
-        if numbers and own:
-            rows = {number: row for row, number in enumerate(own)}
-            self.theta = self.theta[[number in rows for number in numbers]]
-            self.runs = [number for number in numbers if number in rows]
-            self.left_out = [number for number in numbers if number not in rows]
-            self._rows, self._order = len(own), [rows[number] for number in self.runs]
-            # Numbers that start from 0 in one table and from 1 in the other would shift every row.
-            if self.left_out and (extra := set(own) - set(numbers)):
-                raise ValueError(
-                    f"{self.source} has no row for run {self.left_out[0]} of the design, and has "
-                    f"one for run {min(extra)}, which the design lacks. Number them alike."
-                )
-            if self.left_out:
-                absent = listing([str(number) for number in self.left_out])
-                warnings.warn(f"Left out, with no row in {self.source}: {absent}.", stacklevel=1)
-        elif own and own != sorted(own):
-            raise ValueError(
-                f"The runs in {self.source} are not in order. Give the design the same column of "
-                "run numbers, to match them by."
-            )
+    def _pair(self, design: Table, names: Sequence[str]) -> None:
+        rows = matching_rows(design, len(self.theta), self._table, names)
+        kept = np.array([row is not None for row in rows or self.runs])
+        if rows is not None:
+            self.left_out = np.array(self.runs)[~kept].tolist()
+            self.runs = np.array(self.runs)[kept].tolist()
+            self.theta = self.theta[kept]
+            self._rows = len(run_labels(self._table, names)[0].values)
+            self._order = [row for row in rows if row is not None]
+        if self.left_out:
+            absent = listing([str(number) for number in self.left_out])
+            warnings.warn(f"Left out, with no row in {self.source}: {absent}.", stacklevel=1)
+        for name, column in zip(names, self.theta.T, strict=True):
+            if name in self._table:
+                require_agreement(name, column, self.each_run([name]), self.source)
+        if rows is None:
+            require_same_columns(design, self._table, names)
 
-    def _require_same_parameters(self, space: Space) -> None:
-        for name, column in zip(space.names, self.theta.T, strict=True):
-            theirs = self.each_run([name]) if name in self._table else column
-            if theirs.shape != column.shape or abs(theirs - column).max() > 1e-3 * np.ptp(column):
-                raise ValueError(f"{self.source} and the design disagree about {name}.")
+    def tables(self) -> Iterator[Table]:
+        yield self._table
 
     def each_run(self, names: Sequence[str], ragged: bool = False) -> Any:
         table = self._table
@@ -174,21 +268,57 @@ class _Columns(Data):
         return values[self._order]
 
     def shared(self, name: str) -> np.ndarray:
+        name = name if name in self._table else self.choose([name])[0]
         values = self._table[name]
-        if values.ndim == 2 and len(values) == self._rows:
-            return _same_in_each_run(name, values[self._order], self.runs)
+        if values.ndim > 1 and len(values) == self._rows:
+            return same_in_each_run(name, list(values[self._order]), self.runs)
         return values
 
     def _belong_together(self, names: Sequence[str]) -> bool:
-        plain_columns = {(-1,), (self._rows,)}
-        return len(names) == 1 or all(self._table.shape(name) in plain_columns for name in names)
+        return len(names) == 1 or all(map(self._is_plain, names))
+
+    def _is_plain(self, name: str) -> bool:
+        return self._table.shape(name) in ((-1,), (self._rows,))
+
+    def _shapes(self, name: str) -> list[tuple[int, ...]]:
+        return [self._table.shape(name)[1:]] * len(self.runs)
+
+    def coordinates(self, outputs: Sequence[str], skipped_axes: int = 0) -> list[Coordinate]:
+        if len(outputs) == 1 or skipped_axes or not self._is_plain(outputs[0]):
+            return super().coordinates(outputs, skipped_axes)
+        # A flat table spreads its grid over columns such as x0, x1, ..., beside y0, y1, ...
+        groups = defaultdict(list)
+        for name in self._apart_from(outputs):
+            groups[re.sub(r"[\d\W_]*\d[\d\W]*$", "", name)].append(name)
+        others = {
+            name: list(self.each_run(columns))
+            for name, columns in groups.items()
+            if is_coordinate(name) and len(columns) - len(outputs) in (0, 1)
+        }
+        return common_grid(others, outputs, [(len(outputs),)] * len(self.runs), self.runs, None)
+
+    def _others(self, outputs: Sequence[str]) -> dict[str, Arrays]:
+        others: dict[str, Arrays] = {}
+        for name in self._apart_from(outputs):
+            shape = self._table.shape(name)
+            if len(shape) == 1 and shape != (-1,):
+                others[name] = [self._table[name]] * len(self.runs)
+            elif shape[:1] == (self._rows,) and (len(shape) == 2 or is_coordinate(name)):
+                others[name] = list(self.each_run([name]))
+        return others
+
+    def _apart_from(self, outputs: Sequence[str]) -> list[str]:
+        chosen = set(outputs)
+        return [name for name in self.names if name not in chosen]
 
 
-def _same_in_each_run(name: str, values: np.ndarray, runs: Sequence[int]) -> np.ndarray:
-    same = np.isclose(values, values[0], rtol=1e-5, atol=0).reshape(len(values), -1).all(axis=1)
-    if not same.all():
-        raise ValueError(
-            f"Runs {runs[0]} and {runs[same.argmin()]} have different {name}. "
-            "Put all runs on one grid."
-        )
-    return values[0]
+def _numbers(design: Table, names: Sequence[str]) -> list[int] | None:
+    """The numbers by which messages and reports call the runs."""
+    return next((labels.numbers for labels in run_labels(design, names) if labels.numbers), None)
+
+
+def _is_row_index(column: np.ndarray | None) -> bool:
+    """Whether an unnamed column is the one in which pandas or R counts the rows."""
+    if column is None or column.ndim != 1:
+        return False
+    return column[0] in (0, 1) and bool((np.diff(column) == 1).all())

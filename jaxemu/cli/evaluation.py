@@ -1,5 +1,7 @@
 """For `jaxemu predict`: the points, what to compute at each, and the rows that result."""
 
+import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,36 +11,45 @@ import numpy as np
 
 from jaxemu.batch import stream
 from jaxemu.cli.common import parse_axis, parse_pairs
+from jaxemu.cli.record import Record
 from jaxemu.cosmo.power_function import PowerFunction
 from jaxemu.cosmo.power_grid import own_grid
-from jaxemu.io.table_writers import Block
-from jaxemu.io.tables import Table
+from jaxemu.io.table_writers import Block, Headings
+from jaxemu.io.tables import Table, listing
 from jaxemu.progress import progress as progress_bar
 
 _CHECKED_ROWS = 2**17  # checks and conversions copy their input, so they take this many at a time
+_NAMES = "output_names"
 
 
 class Target(NamedTuple):
-    """`function` maps parameters (n, d) to an array (n, len(names), *shape)."""
+    """`function` maps parameters (n, d) to an array (n, len(names), *shape).
+
+    `axes` are the known coordinates of that shape, and `places` says which axis each is on.
+    """
 
     function: Callable[[Any], Any]
     stack: Callable[[Any], Any]
     names: list[str]
     axes: dict[str, np.ndarray]
+    places: dict[int, str]  # counted from the last axis, which is -1
 
 
 def target_of(
     model: Any, k: str | None, z: str | None, units: str | None, linear: bool, errors: bool
 ) -> Target:
-    stack, axes = model.space.stack, {}
+    stack = model.space.stack
     name = "covariance" if hasattr(model, "cholesky") else "output"  # its class is slow to import
     if isinstance(model, PowerFunction):
         units = units or "1/Mpc"
         axes = _axes(model, k, z, units)
         name, model = "linear" if linear else "power", model.at(axes["k"], axes["z"], units, linear)
         stack = model.stack
+        places = {-2: "z", -1: "k"}
     elif k or z or units or linear:
         raise ValueError("--k, --z, --units and --linear need a power spectrum; this is not one.")
+    else:
+        name, axes, places = _as_fitted(model, name)
 
     def function(theta: Any) -> Any:
         if not errors:
@@ -46,7 +57,42 @@ def target_of(
         prediction = model.predict(theta)
         return jnp.stack([prediction.mean, prediction.std], axis=1)
 
-    return Target(function, stack, [name, "std"][: 1 + errors], axes)
+    return Target(function, stack, [name, "std"][: 1 + errors], axes, places)
+
+
+def _as_fitted(model: Any, name: str) -> tuple[str, dict[str, np.ndarray], dict[int, str]]:
+    """The output's name, axes and places, as far as the files of the fit gave them."""
+    record = Record.of(model.info)
+    axes = {}
+    places = {}
+    if len(record.outputs) > 1:
+        axes[_NAMES] = np.array(record.outputs)
+        places[-len(model.shape)] = _NAMES
+    elif name == "output" and record.outputs not in ([], [""], ["std"]):
+        name = record.outputs[0]
+    for coordinate in record.coordinates:
+        if coordinate.name not in (name, "std") and coordinate.axis not in places:
+            axes[coordinate.name or "x"] = np.array(coordinate.values)
+            places[coordinate.axis] = coordinate.name or "x"
+    return name, axes, places
+
+
+def headings_of(model: Any, target: Target) -> Headings:
+    """A text table's names for outputs that the fit knew: mass and mass_std, or y[x=0.1]."""
+    if isinstance(model, PowerFunction) or not target.places:
+        return {}
+    outputs = target.axes[_NAMES].tolist() if _NAMES in target.axes else target.names[:1]
+    steps = []
+    for axis in range(int(_NAMES in target.axes) - len(model.shape), 0):
+        if name := target.places.get(axis):
+            steps.append([f"{name}={value:.9g}" for value in target.axes[name]])
+        else:
+            steps.append([str(index) for index in range(model.shape[axis])])
+    places = [f"[{','.join(place)}]" if place else "" for place in itertools.product(*steps)]
+    return {
+        column: [output + ending + place for output in outputs for place in places]
+        for column, ending in zip(target.names, ("", "_std"), strict=False)
+    }
 
 
 def _axes(model: Any, k: str | None, z: str | None, units: str) -> dict[str, np.ndarray]:
@@ -68,18 +114,23 @@ class Points:
         self.labels: dict[str, np.ndarray] = {}
         self.count = 1
         if path is not None:
-            self._read(Table(path, model.space.names), model.space.names)
+            self._read(Table(path, model.space.names), model)
         elif not self.constants:
             raise ValueError(f"Give NAME=VALUE for {', '.join(model.space.names)}, or a --table.")
         if twice := [name for name in self.columns if name in self.constants]:
             raise ValueError(f"{twice[0]} is both in {path} and on the command line.")
 
-    def _read(self, table: Table, known: Sequence[str]) -> None:
+    def _read(self, table: Table, model: Any) -> None:
         """Columns that the model does not know are kept, for it to convert or refuse."""
+        known = model.space.names
         names = [name for name in known if name in table] or list(known[:1])
         rows = table.shape(names[0])
-        names += [name for name in table.others(known) if table.shape(name) == rows]
-        label = table.label(known)
+        others = [name for name in table.others(known) if table.shape(name) == rows]
+        # While a parameter is left to its default, any other column might be meant for it.
+        complete = all(name in table or name in self.constants for name in known)
+        passed_over = _passed_over(table, others, model) if complete else set()
+        names += [name for name in others if name not in passed_over]
+        label = next((name for name in table.labels(known) if name in table.names), None)
         names += [label] if label is not None and table.shape(label) == rows else []
         self.columns = dict(zip(names, table.columns(names), strict=True))
         self.count = len(self.columns[names[0]])
@@ -101,14 +152,35 @@ class Points:
             yield start, np.atleast_2d(theta)
 
 
+def _passed_over(table: Table, others: list[str], model: Any) -> set[str]:
+    """The columns that stood beside the parameters in the fit, and play no part in the model."""
+    record = Record.of(model.info)
+    fixed = {} if isinstance(model, PowerFunction) else record.fixed  # a spectrum checks its own
+    values = record.unused | fixed
+    own = set(others) - set(table.others([*values, *record.outputs]))
+    for name, value in values.items():
+        if not isinstance(value, int | float) or name not in table:
+            continue
+        if not np.allclose(table[name], value, rtol=1e-6, atol=0):
+            raise ValueError(
+                f"Every training run had {name} = {value}, but {table.path} has other values."
+            )
+    if unused := [name for name in others if name in own and name in record.unused]:
+        warnings.warn(f"Unused, as in the fit: {listing(unused)} of {table.path}.", stacklevel=1)
+    return own
+
+
 def at_one_point(target: Target, points: Points) -> Block:
     """One row for each output, beside its place."""
     ((_, theta),) = points.pieces(target)
     (values,) = np.asarray(target.function(theta))
-    shape = values.shape[1:]
-    axes = target.axes or {
-        "index" + f"_{i}" * (len(shape) > 1): np.arange(size) for i, size in enumerate(shape)
-    }
+    count = max(values.ndim - 1, len(target.places))  # a single k or z is no axis of the values
+    axes = {}
+    for axis in range(-count, 0):
+        if name := target.places.get(axis):
+            axes["name" if name == _NAMES else name] = target.axes[name]
+        else:
+            axes["index" + f"_{axis + count}" * (count > 1)] = np.arange(values.shape[axis])
     places = np.meshgrid(*axes.values(), indexing="ij")
     columns = zip([*axes, *target.names], [*places, *values], strict=True)
     return {name: column.ravel() for name, column in columns}

@@ -9,10 +9,12 @@ import typer
 
 from jaxemu.cli.common import (
     DesignFile,
+    FileUnits,
     Outputs,
     Overwrite,
+    Redshifts,
     Seed,
-    Units,
+    Wavenumbers,
     check_output,
     parse_pairs,
     save_model,
@@ -47,14 +49,16 @@ def fit(
         str | None,
         typer.Option(help="The outputs' standard deviation: a number or an array's name."),
     ] = None,
-    k: Annotated[
-        str | None, typer.Option("--k", help="Power: the wavenumbers, or their array's name.")
+    coordinate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME|none", help="The array that outputs are tabulated on.  [default: found]"
+        ),
     ] = None,
-    z: Annotated[
-        str | None, typer.Option("--z", help="Power: the redshifts, or their array's name.")
-    ] = None,
+    k: Wavenumbers = None,
+    z: Redshifts = None,
     k_max: Annotated[float | None, typer.Option(help="Power: leave out higher k.")] = None,
-    units: Units = None,
+    units: FileUnits = None,
     rename: Annotated[
         list[str] | None,
         typer.Option(metavar="YOURS=STANDARD", help="Power: what a parameter is. Repeatable."),
@@ -85,13 +89,16 @@ def fit(
 
     from jaxemu.cli.data import read_data
     from jaxemu.cli.parameters import find_ranges
+    from jaxemu.cli.record import record_of
     from jaxemu.cli.selection import Selection
     from jaxemu.io.stored import Info
     from jaxemu.io.tables import listing
 
     space, fixed = given = find_ranges(data, ranges)
     runs = read_data(data, design, given)
-    names = runs.choose(output or [], spare=[name for name in (noise, mean, k, z) if name])
+    names = runs.choose(
+        output or [], spare=[name for name in (noise, mean, k, z, coordinate) if name]
+    )
     kind = kind or ("power" if k else _kind_by_name(names, runs))
     for_power = {"k": k, "z": z, "k-max": k_max, "units": units, "rename": rename}
     _refuse_unused(kind, ("power",), for_power | {"baseline": baseline})
@@ -99,8 +106,21 @@ def fit(
     _refuse_unused(kind, ("covariance",), {"repair": repair})
     _refuse_unused(kind, ("realizations",), {"mean": mean})
     selection = Selection(names, k or "k", z or "z", k_max) if kind == "power" else Selection(names)
+    grid = []
+    if kind == "power":
+        if coordinate != "none":
+            _refuse_unused(
+                kind, ("plain", "covariance", "realizations"), {"coordinate": coordinate}
+            )
+            selection.require_one_grid(runs)
+        own_units = selection.units(runs, units) or "1/Mpc"
+        kind_said = f"power, with k in {own_units}"
+    else:
+        grid = runs.grid(names, coordinate, skipped_axes=int(kind == "realizations"))
+        kind_said = kind
+    record = record_of(runs, given, selection, grid, coordinate)
 
-    say(f"Fitting {listing(names, 5) or 'the outputs'} of {len(runs.theta)} runs ({kind}).")
+    say(f"Fitting {listing(names, 5) or 'the outputs'} of {len(runs.theta)} runs ({kind_said}).")
     options: dict[str, Any] = {"method": method, "preset": preset, "seed": seed}
     if kind in ("plain", "power"):
         options["noise"] = None if noise is None else selection.noise(runs, noise)
@@ -114,7 +134,7 @@ def fit(
     elif kind == "power":
         from jaxemu.cosmo.power_fit import fit_power
 
-        options |= {"units": units or "1/Mpc", "fixed": _held(space.names, fixed, runs)}
+        options |= {"units": own_units, "fixed": _held(space.names, fixed, runs)}
         options["baseline"] = None if baseline == "none" else baseline or "auto"
         if names == ["power"] and "linear" in runs.names:
             options["linear"] = selection.of(runs, ["linear"])
@@ -130,7 +150,6 @@ def fit(
             options["mean"] = runs.each_run(runs.choose([mean])) if mean else None
         model = fit_covariance(space, runs.theta, **options)
 
-    record = {"runs": runs.runs, "left_out": runs.left_out, "selection": selection._asdict()}
     save_model(dataclasses.replace(model, info=Info(model.info, data=record)), out, overwrite)
     say(f"Wrote {out}. Check it with: jaxemu validate {shlex.quote(str(out))}")
 

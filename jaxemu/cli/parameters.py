@@ -46,13 +46,3 @@ def parameters(table: Table, ranges: Ranges) -> Float[np.ndarray, "n d"]:
         return ranges.space.stack(theta)
     except ValueError as error:
         raise ValueError(f"{table.path}: {error}") from None
-
-
-def run_numbers(table: Table, space: Space) -> list[int] | None:
-    """The runs' own numbers, if the table has them."""
-    if (label := table.label(space.names)) is None:
-        return None
-    values = table[label]
-    if values.ndim != 1 or (values % 1 != 0).any() or len(set(values)) < len(values):
-        raise ValueError(f"{table.path}: the column {label!r} must give each run its own number.")
-    return values.astype(int).tolist()

@@ -48,7 +48,7 @@ def predict(
 
     import jax
 
-    from jaxemu.cli.evaluation import Points, at_each_row, at_one_point, target_of
+    from jaxemu.cli.evaluation import Points, at_each_row, at_one_point, headings_of, target_of
     from jaxemu.io.table_writers import csv_lines, write_blocks, writer_for
     from jaxemu.loading import load
     from jaxemu.model import needs_float64
@@ -61,11 +61,13 @@ def predict(
         target = target_of(fitted, k, z, units, linear, errors)
         points = Points(fitted, values or [], table)
         if table is None:
-            blocks, axes = iter([at_one_point(target, points)]), {}
+            blocks = iter([at_one_point(target, points)])
         else:
-            blocks, axes = at_each_row(target, points, progress=out is not None), target.axes
+            blocks = at_each_row(target, points, progress=out is not None)
+        axes = {} if table is None else target.axes
+        headings = {} if table is None else headings_of(fitted, target)
         if out is None:
-            sys.stdout.writelines(csv_lines(blocks, axes))
+            sys.stdout.writelines(csv_lines(blocks, axes, headings))
         else:
-            write_blocks(out, blocks, axes)
+            write_blocks(out, blocks, axes, headings)
             say(f"Wrote {out}.")

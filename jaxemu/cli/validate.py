@@ -1,11 +1,21 @@
 """`jaxemu validate`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from jaxemu.cli.common import DesignFile, ModelName, Outputs, Overwrite, check_output, say
+from jaxemu.cli.common import (
+    DesignFile,
+    FileUnits,
+    ModelName,
+    Outputs,
+    Overwrite,
+    Redshifts,
+    Wavenumbers,
+    check_output,
+    say,
+)
 
 
 def validate(
@@ -19,6 +29,9 @@ def validate(
     ] = None,
     design: DesignFile = None,
     output: Outputs = None,
+    k: Wavenumbers = None,
+    z: Redshifts = None,
+    units: FileUnits = None,
     folds: Annotated[
         int | None, typer.Option(min=2, help="Also validate by this many new fits.")
     ] = None,
@@ -34,14 +47,17 @@ def validate(
     jaxemu validate model.npz --test test_runs --folds 5
     """
     check_output(out, overwrite)
-    if test is None and (design or output):
-        raise ValueError("--design and --output describe the runs in --test, which is missing.")
+    if test is None and (design or output or k or z or units):
+        raise ValueError(
+            "--design, --output, --k, --z and --units describe --test, which is missing."
+        )
 
+    from jaxemu.cli.held_out import read_test_set
     from jaxemu.loading import load
     from jaxemu.report import write_report
 
     fitted = load(model)
-    runs = None if test is None else _test_set(fitted, test, design, output or [])
+    runs = None if test is None else read_test_set(fitted, test, design, output or [], k, z, units)
     verdict = write_report(
         fitted, out, test=runs, folds=folds, title=f"Report on {Path(model).name}"
     )
@@ -49,21 +65,3 @@ def validate(
     say(f"Wrote {out}.")
     if strict and any(finding.status == "warning" for finding in verdict):
         raise typer.Exit(3)
-
-
-def _test_set(model: Any, source: str, design: Path | None, output: list[str]) -> tuple[Any, ...]:
-    """Read the runs as the model's training runs were read."""
-    from jaxemu.cli.data import read_data
-    from jaxemu.cli.selection import Selection
-    from jaxemu.cosmo.power import PowerSpectrum
-    from jaxemu.io.ranges import Ranges
-
-    is_power = isinstance(model, PowerSpectrum)
-    recorded = model.info.get("data", {}).get("selection")
-    selection = (
-        Selection(**recorded) if recorded else Selection([], *(("k", "z") if is_power else ()))
-    )
-    data = read_data(source, design, Ranges(model.space, {}))
-    as_before = selection.outputs if set(selection.outputs) <= set(data.names) else []
-    selection = selection._replace(outputs=data.choose(output or as_before))
-    return data.theta, *(selection.axes(data) if is_power else ()), selection.of(data)

@@ -3,7 +3,7 @@
 import os
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,8 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     load: Callable[[], np.ndarray]
+    unit: str = ""
+    remarks: str = ""  # the metadata of the array and of its file, as lines of text
 
 
 def entries(path: Path) -> list[Entry] | None:
@@ -51,15 +53,29 @@ def _fields(entry: Entry) -> Iterator[Entry]:
     for name in entry.dtype.names or ():
         dtype = entry.dtype[name]
         load = partial(lambda name: entry.load()[name], name)
-        yield Entry(name, entry.shape + dtype.shape, dtype.base, load)
+        yield Entry(name, entry.shape + dtype.shape, dtype.base, load, remarks=entry.remarks)
 
 
-def _held(name: str, values: Any) -> Entry:
+def _held(name: str, values: Any, unit: Any, remarks: str) -> Entry:
     array: np.ndarray = np.ma.asarray(values)
     if np.ma.is_masked(array) and array.dtype.kind in "fiu":
         array = np.ma.filled(array.astype(float), np.nan)
     plain = np.asarray(array)
-    return Entry(name, plain.shape, plain.dtype, lambda: plain)
+    return Entry(name, plain.shape, plain.dtype, lambda: plain, str(unit or ""), remarks)
+
+
+def _as_lines(metadata: Mapping[str, Any]) -> str:
+    texts = {key: _text(value) for key, value in metadata.items()}
+    return "".join(f"{key} = {text}\n" for key, text in texts.items() if text)
+
+
+def _text(value: Any) -> str:
+    """The words in an item of metadata, without its numbers."""
+    if isinstance(value, Mapping):
+        return _as_lines(value)
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU"):
+        return "\n".join(map(_text, value if isinstance(value, list) else value.ravel()))
+    return os.fsdecode(value) if isinstance(value, str | bytes) else ""
 
 
 def _npy(path: Path) -> Iterator[Entry]:
@@ -96,7 +112,11 @@ def _hdf5(path: Path) -> list[Entry]:
 
     def visit(name: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset) and node.shape is not None:
-            found.append(Entry(os.fsdecode(name), node.shape, node.dtype, partial(load, name)))
+            attributes = {key.casefold(): value for key, value in node.attrs.items()}
+            unit = _text(attributes.get("units", attributes.get("unit")))
+            remarks = "".join(_as_lines(owner.attrs) for owner in (node, node.parent, node.file))
+            own = partial(load, name)
+            found.append(Entry(os.fsdecode(name), node.shape, node.dtype, own, unit, remarks))
 
     with h5py.File(path) as file:
         file.visititems(visit)
@@ -109,18 +129,40 @@ def _fits(path: Path) -> Iterator[Entry]:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "File may have been truncated")
         try:
-            with fits.open(path, memmap=False) as units:
-                for unit in units:
-                    if isinstance(unit, fits.BinTableHDU | fits.TableHDU):
-                        yield from (_held(name, unit.data[name]) for name in unit.columns.names)
-                    elif unit.data is not None:
-                        yield _held("" if unit.name == "PRIMARY" else unit.name, unit.data)
+            with fits.open(path, memmap=False) as hdus:
+                for hdu in hdus:
+                    cards = [*hdus[0].header.items(), *hdu.header.items()]
+                    remarks = "".join(_as_lines({key: value}) for key, value in cards)
+                    if isinstance(hdu, fits.BinTableHDU | fits.TableHDU):
+                        for column in hdu.columns:
+                            yield _held(column.name, _masked(hdu, column), column.unit, remarks)
+                    elif hdu.data is not None:
+                        name = "" if hdu.name == "PRIMARY" else hdu.name
+                        yield _held(name, hdu.data, hdu.header.get("BUNIT"), remarks)
         except UserWarning as warning:
             raise ValueError(warning) from None
+
+
+def _masked(hdu: Any, column: Any) -> np.ndarray:
+    """A FITS column without its nulls, which astropy gives as ordinary numbers."""
+    stored = hdu.data.view(np.ndarray)[column.name]
+    if stored.dtype.kind == "S":  # in an ASCII table
+        null = np.isin(np.char.strip(stored), [b"", str(column.null or "").strip().encode()])
+        values = hdu.data[column.name]
+    elif column.null is not None and stored.dtype.kind in "iu":
+        null = stored == column.null
+        values = hdu.data[column.name]
+        if values.dtype.kind == "u":  # astropy writes the null of these without their offset
+            null = null.reshape(values.shape) | (values == column.null)
+    else:
+        return hdu.data[column.name]
+    return np.ma.masked_array(values, null) if values.dtype.kind in "fiu" else values
 
 
 def _ecsv(path: Path) -> Iterator[Entry]:
     from astropy.table import Table
 
     table = Table.read(path.read_text("utf-8-sig").splitlines(), format="ascii.ecsv")
-    return (_held(name, table[name]) for name in table.colnames)
+    for name, column in table.columns.items():
+        remarks = _as_lines({name: column.info.description, **table.meta})
+        yield _held(name, column, column.info.unit, remarks)

@@ -1,25 +1,24 @@
 """Write tables block by block, so that a table need not fit in memory."""
 
-import csv
 import io
 import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from jaxemu.io.atomic import atomic_write
-from jaxemu.io.text_cells import FORMULA_MARKS
-from jaxemu.io.text_rows import text_rows
+from jaxemu.io.text_rows import text_line, text_rows
 
 Block = Mapping[str, np.ndarray]
-_Writer = Callable[[BinaryIO, Block, Iterable[Block], Block], None]
+Headings = Mapping[str, Sequence[str]]
+_Writer = Callable[[BinaryIO, Block, Iterable[Block], Block, Headings], None]
 
 
 def write_table(path: str | os.PathLike[str], columns: Block) -> None:
@@ -28,12 +27,16 @@ def write_table(path: str | os.PathLike[str], columns: Block) -> None:
 
 
 def write_blocks(
-    path: str | os.PathLike[str], blocks: Iterable[Block], axes: Block | None = None
+    path: str | os.PathLike[str],
+    blocks: Iterable[Block],
+    axes: Block | None = None,
+    headings: Headings | None = None,
 ) -> None:
     """Write blocks of rows as one table.
 
-    A column may have any trailing shape; text formats spread it over columns `name[i,j]`. `axes`
-    are small arrays that belong to no row: text formats keep them in comments.
+    A column may have any trailing shape; text formats spread it over columns `name[i,j]`.
+    `axes` are small arrays that belong to no row: text formats keep them in comments. If there
+    are `headings`, which are other names for the spread columns, text has those instead.
     """
     write, rest = writer_for(path), iter(blocks)
     first = next(rest)
@@ -41,7 +44,7 @@ def write_blocks(
         raise ValueError(f"{path} cannot hold two arrays called {twice.pop()}.")
     try:
         with atomic_write(path) as file:
-            write(file, first, chain([first], rest), axes or {})
+            write(file, first, chain([first], rest), axes or {}, headings or {})
     except OSError as error:
         raise OSError(f"{path} cannot be written: {error.strerror or error}.") from error
 
@@ -53,33 +56,29 @@ def writer_for(path: str | os.PathLike[str]) -> _Writer:
     return _WRITERS[suffix]
 
 
-def csv_lines(blocks: Iterable[Block], axes: Block) -> Iterator[str]:
+def csv_lines(blocks: Iterable[Block], axes: Block, headings: Headings) -> Iterator[str]:
     rest = iter(blocks)
     first = next(rest)
-    return chain(_comments(axes), [_header(first, ",")], _rows(chain([first], rest), ","))
+    return chain(
+        _comments(axes, headings), [_header(first, ",", headings)], _rows(chain([first], rest), ",")
+    )
 
 
-def _flat_names(block: Block) -> list[str]:
-    return [
-        name + (str(list(place)).replace(" ", "") if place else "")
-        for name, values in block.items()
-        for place in np.ndindex(values.shape[1:])
-    ]
+def _flat_names(block: Block, headings: Headings) -> list[str]:
+    names: list[str] = []
+    for name, values in block.items():
+        places = (str(list(p)).replace(" ", "") if p else "" for p in np.ndindex(values.shape[1:]))
+        names += headings.get(name) or [name + place for place in places]
+    return names
 
 
-def _header(block: Block, delimiter: str) -> str:
-    names, line = _flat_names(block), io.StringIO()
-    if any("\n" in name or "\r" in name for name in names):
-        raise ValueError("A column's name in a text table cannot hold a line break.")
-    if delimiter == ",":  # spreadsheets open these
-        names = ["'" * name.startswith(FORMULA_MARKS) + name for name in names]
-    # Unquoted, a leading # would be taken for the mark of a comment.
-    quoting: Any = csv.QUOTE_ALL if names[0].startswith("#") else csv.QUOTE_MINIMAL
-    csv.writer(line, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerow(names)
-    return line.getvalue()
+def _header(block: Block, delimiter: str, headings: Headings) -> str:
+    return text_line(_flat_names(block, headings), delimiter) + "\n"
 
 
-def _comments(axes: Block) -> list[str]:
+def _comments(axes: Block, headings: Headings) -> list[str]:
+    if headings:
+        return []
     return [f"# {name} = {np.ravel(values).tolist()}\n" for name, values in axes.items()]
 
 
@@ -87,37 +86,49 @@ def _rows(blocks: Iterable[Block], delimiter: str) -> Iterator[str]:
     return (text for block in blocks for text in text_rows(block.values(), delimiter))
 
 
-def _csv(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
-    file.writelines(map(str.encode, csv_lines(blocks, axes)))
+def _csv(
+    file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block, headings: Headings
+) -> None:
+    file.writelines(map(str.encode, csv_lines(blocks, axes, headings)))
 
 
-def _whitespace(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
-    lines = chain(_comments(axes), ["# " + _header(first, " ")], _rows(blocks, " "))
+def _whitespace(
+    file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block, headings: Headings
+) -> None:
+    lines = chain(
+        _comments(axes, headings), ["# " + _header(first, " ", headings)], _rows(blocks, " ")
+    )
     file.writelines(map(str.encode, lines))
 
 
-def _ecsv(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+def _ecsv(
+    file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block, headings: Headings
+) -> None:
     from astropy.table import Table
 
-    names, head = _flat_names(first), io.StringIO()
+    head = io.StringIO()
+    names = _flat_names(first, headings)
+    kinds = [str if name in first and first[name].dtype.kind == "U" else float for name in names]
     meta = {name: np.ravel(values).tolist() for name, values in axes.items()}
-    Table(names=names, dtype=[float] * len(names), meta=meta).write(head, format="ascii.ecsv")
+    Table(names=names, dtype=kinds, meta=meta).write(head, format="ascii.ecsv")
     file.writelines(map(str.encode, chain([head.getvalue()], _rows(blocks, " "))))
 
 
-def _hdf5(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+def _hdf5(
+    file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block, headings: Headings
+) -> None:
     import h5py
 
     # With a cache of chunks, a full disk shows only as a dataset closes, and then HDF5 crashes.
     with _first_failure(), h5py.File(file, "w", rdcc_nbytes=0) as output:
-        output.update(axes)
-        for name, values in first.items():
+        output.update(_encoded(axes))
+        for name, values in _encoded(first).items():
             shape = values.shape[1:]
             chunks = (max(1, min(len(values), 2**17 // values[0].size)), *shape)
             output.create_dataset(
                 name, (0, *shape), values.dtype, maxshape=(None, *shape), chunks=chunks
             )
-        for block in blocks:
+        for block in map(_encoded, blocks):
             for name, values in block.items():
                 output[name].resize(len(output[name]) + len(values), axis=0)
                 output[name][-len(values) :] = values
@@ -135,7 +146,9 @@ def _first_failure() -> Iterator[None]:
         raise cause from None
 
 
-def _npz(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+def _npz(
+    file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block, headings: Headings
+) -> None:
     """A zip file takes one member at a time, so the columns wait in files beside it."""
     with ExitStack() as stack:
         folder = Path(file.name).parent
@@ -159,16 +172,25 @@ def _npz(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> 
             spools[name].close()
 
 
-def _fits(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) -> None:
+def _fits(
+    file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block, headings: Headings
+) -> None:
     """A binary table is a header and then big-endian records; the header is written again last."""
     from astropy.io import fits
 
-    if odd := [name for name in first if not name.isascii()]:
+    words = [values for values in (*first.values(), *axes.values()) if values.dtype.kind == "U"]
+    if odd := [str(name) for name in chain(first, axes, *words) if not name.isascii()]:
         raise ValueError(f"FITS has no column name for {odd[0]!r}. Choose another format.")
+    first = _encoded(first)
     record = np.dtype([(n, v.dtype.newbyteorder(">"), v.shape[1:]) for n, v in first.items()])
     header = fits.BinTableHDU(np.zeros(1, record)).header
     header["NAXIS2"] = 0
-    images = [fits.ImageHDU(np.atleast_1d(values), name=name) for name, values in axes.items()]
+    images = [
+        fits.BinTableHDU(values.view([(name, values.dtype)]), name=name)
+        if values.dtype.kind == "S"
+        else fits.ImageHDU(np.atleast_1d(values), name=name)
+        for name, values in _encoded(axes).items()
+    ]
     front = io.BytesIO()
     fits.HDUList([fits.PrimaryHDU(), *images]).writeto(front)
     file.write(front.getvalue() + header.tostring().encode())
@@ -181,6 +203,14 @@ def _fits(file: BinaryIO, first: Block, blocks: Iterable[Block], axes: Block) ->
     file.write(bytes(-file.tell() % 2880))
     file.seek(len(front.getvalue()))
     file.write(header.tostring().encode())
+
+
+def _encoded(block: Block) -> Block:
+    """HDF5 and FITS keep text as bytes."""
+    return {
+        name: np.char.encode(values) if values.dtype.kind == "U" else values
+        for name, values in block.items()
+    }
 
 
 def _length(block: Block) -> int:

@@ -5,6 +5,7 @@ The format is told from the content, not from the file's name.
 
 import difflib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,10 +14,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.io.binary_tables import Entry, entries, naming_failures
+from jaxemu.io.column_names import label_rank
 from jaxemu.io.text_tables import TextColumns
 
-# Columns that number or name the runs, such as the unnamed one that pandas writes.
-LABELS = ("run", "id", "index", "row", "model", "sim", "name", "label", "#", "", "unnamed: 0")
 _MATRICES = ("theta", "params", "parameters", "design")
 _NAME_LISTS = ("names", "parameter_names", "param_names")
 
@@ -51,6 +51,47 @@ class Table:
     def is_unnamed(self) -> bool:
         """Whether the file is a bare array, such as text with no header."""
         return len(self._entries) == 1 and not self._entries[0].name
+
+    @property
+    def has_row_names(self) -> bool:
+        """Whether the column "" is one that R wrote without a place in the header."""
+        return self._text is not None and self._text.header.has_row_names
+
+    @property
+    def remarks(self) -> str:
+        """What the file says beside its numbers: titles, comments and metadata."""
+        if self._text is not None:
+            return self._text.remarks
+        said = list(dict.fromkeys(entry.remarks for entry in self._entries))
+        notes = [name for name in self.word_columns if re.search("unit|meta", name.casefold())]
+        return "\n".join(said + [f"{name} = {' '.join(self.words(name))}" for name in notes])
+
+    @property
+    def word_columns(self) -> list[str]:
+        """The names of the columns that hold text."""
+        return [
+            entry.name
+            for entry in self._entries
+            if entry.dtype.kind in "SU" or "vlen" in (entry.dtype.metadata or {})
+        ]
+
+    def words(self, name: str) -> list[str]:
+        """One of the `word_columns`."""
+        if self._text is not None:
+            return self._text.words(self._place(name))
+        with naming_failures(self.path):
+            cells = np.ravel(self._entries[self._place(name)].load()).tolist()
+        return [(os.fsdecode(c) if isinstance(c, bytes) else str(c)).strip() for c in cells]
+
+    def glimpse(self, name: str) -> Float[np.ndarray, " some"]:
+        """A column's values, with NaN for other cells. Of a long text file, only the first ones."""
+        if self._text is None:
+            return self[name].ravel()
+        return self._text.glimpse(self._place(name))
+
+    def unit(self, name: str) -> str:
+        """The unit that the header or the metadata give apart from the name, if any."""
+        return self._entries[self._place(name)].unit
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entries[self._place(name)].shape
@@ -92,14 +133,17 @@ class Table:
         """The columns of the named parameters, side by side."""
         return np.stack(self.columns(names), axis=1)
 
-    def label(self, parameters: Sequence[str]) -> str | None:
-        """The column that numbers the runs, if there is one."""
-        labels = (name for name in self._apart_from(parameters) if _key(name) in LABELS)
-        return None if self.is_unnamed else next(labels, None)
+    def labels(self, parameters: Sequence[str]) -> list[str]:
+        """The columns whose names say that they number or name the runs, the surest first."""
+        names = [*self._apart_from(parameters), *self.word_columns]
+        ranks = {name: rank for name in names if (rank := label_rank(name)) is not None}
+        columns = [name for name in ranks if len(self.shape(name)) == 1]
+        return sorted(columns, key=ranks.__getitem__)
 
     def others(self, parameters: Sequence[str]) -> list[str]:
         """The numeric arrays that are neither these parameters nor labels of the runs."""
-        return self._apart_from([*parameters, *LABELS, *(_MATRICES if self.listed else ())])
+        names = self._apart_from([*parameters, *(_MATRICES if self.listed else ())])
+        return [name for name in names if label_rank(name) is None]
 
     def _apart_from(self, names: Sequence[str]) -> list[str]:
         taken = {self._entries[place].name for name in names for place in self._alike(name)}
@@ -129,11 +173,14 @@ class Table:
 
     def _text_entries(self, expected: Sequence[str]) -> list[Entry]:
         text = self._text = TextColumns(self.path, expected)
-        if text.names is None:
-            return [Entry("", (), np.dtype(float), lambda: _vector(text.read(range(text.width))))]
+        header = text.header
+        if header.names is None:
+            return [Entry("", (), np.dtype(float), lambda: _vector(text.read(range(header.width))))]
+        units = header.units or [""] * header.width
+        kinds = [np.dtype(float if text.is_numeric(i) else str) for i in range(header.width)]
         return [
-            Entry(name, (-1,), np.dtype(float if text.is_numeric(i) else str), _reader(text, i))
-            for i, name in enumerate(text.names)
+            Entry(name, (-1,), kinds[i], _reader(text, i), units[i])
+            for i, name in enumerate(header.names)
         ]
 
     def _matrix_columns(self, found: list[Entry]) -> list[Entry]:
@@ -167,11 +214,12 @@ def read_output(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarr
     table = Table(path)
     if table.is_unnamed:
         return table[""]
-    if not table.names:
+    names = [name for name in table.names if name or not table.has_row_names]
+    if not names:
         raise ValueError(f"{path} holds no numbers.")
-    if all(table.shape(name) == (-1,) for name in table.names):
-        return dict(zip(table.names, table.each(table.names), strict=True))
-    return {name: table[name] for name in table.names}
+    if all(table.shape(name) == (-1,) for name in names):
+        return dict(zip(names, table.each(names), strict=True))
+    return {name: table[name] for name in names}
 
 
 def listing(names: Sequence[str], most: int = 20) -> str:

@@ -11,6 +11,8 @@ _RESPELLED = str.maketrans({"D": "e", "d": "e", "\N{MINUS SIGN}": "-", ",": "."}
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.'\s]\d{3})+([.,]\d+)?")
 _SPREADSHEET_ERROR = re.compile(r"\s*#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+[,;\t] *[-.\d])")
 _REMARK = re.compile(r'(?<=\d) +#[^"]*$')
+_LONG_EXPONENT = re.compile(r"\s*([-+]?\d?\.\d+)([-+]\d{3})\s*")  # Fortran drops its E
+_DAMAGED = re.compile(r"[-+*.\dED]*(\.\d|\d\.|\*\*\*)[-+*.\dED]*|n/?a|null|none", re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -41,7 +43,13 @@ def number(cell: str) -> float | None:
     try:
         return float(cell.translate(_RESPELLED))
     except ValueError:
-        return None
+        parts = _LONG_EXPONENT.fullmatch(cell)
+        return float(f"{parts[1]}e{parts[2]}") if parts else None
+
+
+def is_damaged_number(cell: str) -> bool:
+    """Whether the cell holds numbers that touch, or a mark for one that is missing or too wide."""
+    return bool(_DAMAGED.fullmatch(cell.strip()) or _SPREADSHEET_ERROR.match(cell))
 
 
 def may_be_grouped(cell: str) -> bool:

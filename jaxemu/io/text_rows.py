@@ -1,9 +1,14 @@
 """Rows of numbers as text that gives the same numbers back."""
 
-from collections.abc import Iterable, Iterator
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float32, Num
+from jaxtyping import Float32
+
+from jaxemu.io.text_cells import FORMULA_MARKS
 
 _EXPONENTS = range(-45, 39)  # of float32
 _SCALES = np.array([10.0 ** (8 - exponent) for exponent in _EXPONENTS])
@@ -14,7 +19,7 @@ _CELL = np.dtype([("head", "S3"), ("high", "S4"), ("low", "S4"), ("tail", "S4"),
 _AT_ONCE = 2**15  # numbers, so that the work stays in the processor's cache
 
 
-def text_rows(columns: Iterable[Num[np.ndarray, "n ..."]], delimiter: str) -> Iterator[str]:
+def text_rows(columns: Iterable[np.ndarray], delimiter: str) -> Iterator[str]:
     """The columns side by side, some whole lines at a time."""
     flat = [values.reshape(len(values), -1) for values in columns]
     step = max(1, _AT_ONCE // sum(part.shape[1] for part in flat))
@@ -23,7 +28,22 @@ def text_rows(columns: Iterable[Num[np.ndarray, "n ..."]], delimiter: str) -> It
         yield "\n".join(map(delimiter.join, zip(*texts, strict=True))) + "\n"
 
 
-def _texts(values: Num[np.ndarray, "n m"], delimiter: str) -> Iterable[str]:
+def text_line(names: Sequence[str], delimiter: str) -> str:
+    """Names as cells, which stay text in any reader."""
+    if any("\n" in name or "\r" in name for name in names):
+        raise ValueError("A column's name in a text table cannot hold a line break.")
+    if delimiter == ",":  # spreadsheets open these
+        names = ["'" * name.startswith(FORMULA_MARKS) + name for name in names]
+    # Unquoted, a leading # would be taken for the mark of a comment.
+    quoting: Any = csv.QUOTE_ALL if names[0].startswith("#") else csv.QUOTE_MINIMAL
+    line = io.StringIO()
+    csv.writer(line, delimiter=delimiter, lineterminator="", quoting=quoting).writerow(names)
+    return line.getvalue()
+
+
+def _texts(values: np.ndarray, delimiter: str) -> Iterable[str]:
+    if values.dtype.kind == "U":
+        return [text_line(row, delimiter) for row in values.tolist()]
     if values.dtype == np.float32 and np.isfinite(values).all():
         return _scientific(values, delimiter)
     if values.shape[1] == 1:

@@ -15,43 +15,56 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.io import text_cells
-from jaxemu.io.text_header import Line, find_header
+from jaxemu.io.text_header import AmbiguousTableError, Line, find_delimiter, find_header
 
 _PREVIEW_LINES = 1000
 _PREVIEW_CHARACTERS = 2**18  # of rows; a wide table shows its form in a few
 _BLANK = f'{text_cells.DELIMITERS} "\n\xa0\x1a'
+_EMPTY_CELL = '""'  # a missing value in a single column, which is no empty row
 
 
 class TextColumns:
     """The columns of a text file, read on request so that a large file takes little memory.
 
-    `names` is None if the file has no header. `expected` are names that help to find it.
+    `expected` are names that help to find the header. `remarks` is the text above the rows.
     """
 
     def __init__(self, path: Path, expected: Sequence[str]) -> None:
         self.path = path
         with self._naming_failures():
             preview = list(self._preview())
-            body = [text for _, text in preview if not text_cells.is_comment(text)]
-            if not body:
+            if all(text_cells.is_comment(text) for _, text in preview):
                 raise ValueError(f"{path} holds no rows.")
-            self._delimiter = text_cells.delimiter_of(body[-50:])
+            self._delimiter = find_delimiter(preview)
             folded = {name.casefold() for name in expected}
-            self._start, self.names, self.width = find_header(preview, self._delimiter, folded)
-            self._sample = [cells for _, cells in self._rows(iter(preview))]
-        if not self._sample:
+            self.header = find_header(preview, self._delimiter, folded)
+            sample = list(self._rows(iter(preview)))
+        if not sample:
             raise ValueError(f"{path} has a header but no rows of numbers.")
+        self._sample = [cells for _, cells in sample]
+        self.remarks = "\n".join(text for number, text in preview if number < sample[0][0])
 
     def is_numeric(self, column: int) -> bool:
         return any(column < len(row) and text_cells.is_numeric(row[column]) for row in self._sample)
 
+    def glimpse(self, column: int) -> Float[np.ndarray, " some"]:
+        cells = ("".join(row[column : column + 1]) for row in self._sample)
+        return np.array([text_cells.number(cell) for cell in cells], dtype=float)
+
     def read(self, columns: Sequence[int]) -> Float[np.ndarray, "rows columns"]:
-        rows = (self._numbers(line, cells, columns) for line, cells in self._rows(self._lines()))
+        lines = self._lines(with_empty_cells=self.header.width == 1)
+        rows = (self._numbers(line, cells, columns) for line, cells in self._rows(lines))
         with self._naming_failures():
             return np.fromiter(chain.from_iterable(rows), float).reshape(-1, len(columns))
 
+    def words(self, column: int) -> list[str]:
+        """A column as it is written."""
+        with self._naming_failures():
+            rows = self._rows(self._lines())
+            return ["".join(cells[column : column + 1]).strip() for _, cells in rows]
+
     def _numbers(self, line: int, cells: list[str], columns: Sequence[int]) -> list[float]:
-        width = self.width
+        width = self.header.width
         if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
             raise ValueError(
                 f"{self.path}, line {line}: expected {width} cells and found {len(cells)}: "
@@ -72,7 +85,7 @@ class TextColumns:
                 f"a mark in {cell!r} may stand for decimals or thousands. "
                 "Save the table with decimal points and no grouping."
             )
-        name = self.names[column] if self.names else column + 1
+        name = self.header.names[column] if self.header.names else column + 1
         raise ValueError(f"{self.path}, line {line}, column {name}: {flaw}")
 
     @cached_property
@@ -82,10 +95,10 @@ class TextColumns:
             "," in cell and not text_cells.may_be_grouped(cell) for cell in numbers
         )
 
-    def _lines(self) -> Iterator[Line]:
+    def _lines(self, with_empty_cells: bool = False) -> Iterator[Line]:
         with self.path.open(encoding="utf-8-sig") as file:
             for number, text in enumerate(file, 1):
-                if text.strip(_BLANK):
+                if text.strip(_BLANK) or (with_empty_cells and text.strip() == _EMPTY_CELL):
                     yield number, text.rstrip("\n")
 
     def _preview(self) -> Iterator[Line]:
@@ -98,8 +111,9 @@ class TextColumns:
                 return
 
     def _rows(self, lines: Iterator[Line]) -> Iterator[tuple[int, list[str]]]:
+        start = self.header.line
         for number, text in lines:
-            if number > self._start and not ("#" in text and text_cells.is_comment(text)):
+            if number > start and not ("#" in text and text_cells.is_comment(text)):
                 yield number, text_cells.split(text, self._delimiter)
 
     @contextmanager
@@ -110,5 +124,7 @@ class TextColumns:
             raise ValueError(
                 f"{self.path} is not UTF-8 text, nor FITS, HDF5 or NumPy. Save it as UTF-8."
             ) from None
+        except AmbiguousTableError as error:
+            raise ValueError(f"{self.path}, {error}") from None
         except csv.Error as error:
             raise ValueError(f"{self.path} cannot be split into cells: {error}.") from None

@@ -153,6 +153,81 @@ def test_a_run_with_no_row_of_outputs_is_left_out_and_noise_is_not_an_output(mod
     assert "Number them alike" in command(f"{line} -o {tmp_path}/n.npz", status=1).err
 
 
+@pytest.fixture
+def refitted(model, tmp_path, monkeypatch):
+    """Run `jaxemu fit` in an empty folder, with the fit itself replaced by the project's model."""
+    (tmp_path / "ranges.toml").write_text(RANGES)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jaxemu.fitting.fit", lambda *_, **__: model)
+    return lambda line: command(f"fit {line} --ranges ranges.toml")
+
+
+def test_predict_takes_the_fits_design_and_names_the_outputs(model, refitted):
+    names = ["=mass", "speed, mean", *(f"y{i}" for i in range(10))]
+    design = dict(zip(NAMES, model.theta.T, strict=True), derived=model.theta.prod(axis=1))
+    write_table("d.csv", design | {"speed": np.full(24, 3)})
+    write_table("y.csv", dict(zip(names, model.y.T, strict=True)))
+    refitted("y.csv --design d.csv")
+    expected = model.predict(model.theta)
+
+    for suffix in ("csv", "txt", "ecsv"):
+        assert "derived" in command(f"predict model.npz --table d.csv --errors -o t.{suffix}").err
+        columns = Table(f"t.{suffix}").design([*names, "y9_std"])
+        np.testing.assert_allclose(columns, np.c_[expected.mean, expected.std[:, -1]], rtol=1e-4)
+    for suffix in ("fits", "h5", "npz"):
+        command(f"predict model.npz --table d.csv -o t.{suffix}")
+        assert Table(f"t.{suffix}").words("output_names") == names
+    point = "predict model.npz b=0.5 '<b>x; rm=1.25'"
+    assert command(point).out.startswith("name,output\n'=mass,")
+    for suffix in ("csv", "txt", "ecsv", "fits", "h5", "npz"):
+        command(f"{point} -o one.{suffix}")
+        assert Table(f"one.{suffix}").words("name")[1:] == names[1:]
+
+    write_table("d.csv", design | {"speed": np.full(24, 4)})
+    assert "had speed = 3" in command("predict model.npz --table d.csv", status=1).err
+
+
+def test_the_grid_of_a_fit_is_printed_and_required_of_a_test_set(model, refitted):
+    x = np.arange(1, 13) / 4
+    design = dict(zip(NAMES, model.theta.T, strict=True))
+    np.savez("train.npz", **design, r=x, xi=model.y)
+    np.savez("test.npz", **design, r=2 * x, xi=model.y)
+    refitted("train.npz --output xi")
+    assert command("predict model.npz b=0.5 '<b>x; rm=1.25'").out.startswith("r,xi\n0.25,")
+    assert ",b,xi[r=0.25],xi[r=0.5]," in command("predict model.npz --table train.npz").out
+    assert "other r than the training" in command("validate model.npz --test test.npz", 1).err
+
+
+def test_a_test_set_must_have_the_columns_of_the_fit(model, refitted):
+    design = dict(zip(NAMES, model.theta.T, strict=True))
+    for name, step in (("train.csv", 0.25), ("test.csv", 0.5)):
+        write_table(name, design | {str(step * i): y for i, y in enumerate(model.y.T)})
+    refitted("train.csv")
+    said = command("validate model.npz --test test.csv --output '*'", status=1).err
+    assert "Put all runs on one grid" in said
+
+
+def test_spectra_in_cambs_own_layout_are_read_in_its_units(tmp_path, monkeypatch):
+    def power(n_s, k):
+        """In Mpc^3, at k in 1/Mpc."""
+        return 1e3 * k ** (n_s - 2)
+
+    monkeypatch.chdir(tmp_path)
+    k, h, tilts = np.geomspace(0.1, 1, 8), 0.7, np.linspace(0.9, 1, 6)
+    Path("ranges.toml").write_text(f"n_s = [0.9, 1.0]\n[fixed]\nh = {h}\n")
+    write_table("design.csv", {"n_s": tilts, "w0": -tilts})
+    for run, n_s in enumerate(tilts):
+        np.savetxt(f"pk_{run}.dat", np.c_[k, h**3 * power(n_s, h * k)], header="k/h P")
+        np.savetxt(f"test_{run}.dat", np.c_[k, power(n_s, k)], header="k [1/Mpc] P")
+    fit = "fit pk_{run}.dat --design design.csv --ranges ranges.toml --k k/h --z 0 --baseline none"
+    assert "--units is 1/Mpc, but pk_0.dat" in command(f"{fit} --units 1/Mpc", status=1).err
+    command(f"{fit} --method map")
+    command("predict model.npz --table design.csv --k 0.3 -o p.npz")
+    np.testing.assert_allclose(np.load("p.npz")["power"], power(tilts, 0.3), rtol=1e-3)
+    said = command("validate model.npz --test test_{run}.dat --design design.csv --k k", 1).err
+    assert "have k in 1/Mpc, but the model was fitted in h/Mpc" in said
+
+
 @pytest.mark.parametrize("mishap", ["folder is now a file", "name is now taken"])
 def test_a_finished_fit_outlives_an_output_that_cannot_be_written(
     model, tmp_path, monkeypatch, mishap

@@ -13,6 +13,7 @@ NAMES = ("omega_m", "w_0")
 THETA = np.array([[0.12, -1.25], [0.135, -1.0], [0.15, -0.75]])
 COLUMNS = dict(zip(NAMES, THETA.T, strict=True))
 PLAIN = "omega_m,w_0\n0.12,-1.25\n0.135,-1.0\n0.15,-0.75\n"
+K_AND_P = {"k": [1, 3], "P": [2, 4]}
 SUFFIXES = [".csv", ".txt", ".ecsv", ".fits", ".h5", ".npz"]
 
 
@@ -46,6 +47,8 @@ def saved(tmp_path):
         "2009,\n" + PLAIN,
         PLAIN.replace("-1.0", "-1.0  # the fiducial, for now"),
         "omega_m,w_0,0.1,0.2,0.3\n0.12,-1.25,1,2,3\n0.135,-1,1,2,3\n0.15,-0.75,1,2,3\n",
+        '"omega_m" "w_0"\n"1" 0.12 -1.25\n"2" 0.135 -1\n"3" 0.15 -0.75\n',
+        "omega_m w_0\n1 0.12 -1.25\n2 0.135 -1\n3 0.15 -0.75\n",
         "sep=;\n" + PLAIN.replace(",", ";"),
         "# a note\n# " + PLAIN.replace(",", "   ") + "# the end\n",
         "# omega_m,w_0\n# [1] [1]\n0.12 -1.25\n0.135 -1.0\n0.15 -0.75",
@@ -155,6 +158,27 @@ def test_a_file_cut_short_is_named(tmp_path, suffix):
         ("# k P\n# [1/Mpc] [Mpc^3]\n1 2\n3 4\n", {"k": [1, 3], "P": [2, 4]}),
         ("PK,k,note\n1,2,\n3,4,\n", {"PK": [1, 3], "k": [2, 4]}),
         ("1,2,\n3,4,\n", [[1, 2], [3, 4]]),
+        ("0,1,2\n0.5,5.0,7\n0.25,6.0,8\n", [[0.5, 5, 7], [0.25, 6, 8]]),
+        (",0\n1,0.5\n0,0.25\n", {"": [1, 0], "0": [0.5, 0.25]}),
+        ("0\n0.5\n1\n", [0, 0.5, 1]),
+        ("0\n5\n6\n", [0, 5, 6]),
+        ("0.0\n0.5\n", [0, 0.5]),
+        ("# y\n0\n0.5\n", {"y": [0, 0.5]}),
+        ("y\n1,5\n2\n-3,25\n", {"y": [1.5, 2, -3.25]}),
+        ("bin,count\n1,5\n2,25\n", {"bin": [1, 2], "count": [5, 25]}),
+        ("# bin count\n1,5\n2,25\n", {"bin": [1, 2], "count": [5, 25]}),
+        ('"k" "P"\n"1" 1 2\n"2" 3 4\n', K_AND_P),
+        ('"k","P"\n"low",1,2\n"high",3,4\n', K_AND_P),
+        ('"P"\n"1" 2\n"2" 4\n', {"P": [2, 4]}),
+        ("# k P\n# h/Mpc (Mpc/h)^3\n1 2\n3 4\n", K_AND_P),
+        ("# k P\n# linear theory\n1 2\n3 4\n", K_AND_P),
+        ("k,P\n1/Mpc,-\n1,2\n3,4\n", K_AND_P),
+        ("mass,P\n# first run\n1,2\n3,4\n", {"mass": [1, 3], "P": [2, 4]}),
+        ("# P(k) at z=0\n#    1:k (h/Mpc)   2:P (Mpc/h)^3  \n1 2\n3 4\n", K_AND_P),
+        ("# 1:z  2:proper time [Gyr]\n1 2\n3 4\n", {"z": [1, 3], "proper time": [2, 4]}),
+        ("# Columns: k [h / Mpc] P [(Mpc/h)^3]\n1 2\n3 4\n", K_AND_P),
+        ("# Source: Gadget\n1 2\n3 4\n", [[1, 2], [3, 4]]),
+        ("2\n1.5 2.5 0.1-100\n3.5 4.5 2.0+100\n", [[1.5, 2.5, 1e-101], [3.5, 4.5, 2e100]]),
     ],
 )
 def test_the_output_of_one_run(saved, text, expected):
@@ -162,6 +186,44 @@ def test_the_output_of_one_run(saved, text, expected):
     if "Finished" in text:
         (output,) = output.values()
     np.testing.assert_equal(output, expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0\n0.1\n0.2\n", "line 1: '0' may be data, or the header that pandas"),
+        ("0,1\n0.1,5\n0.2,6\n", "line 1: '0,1' may be data"),
+        ("0,1,2\n4,5,6\n", "line 1: '0,1,2' may be data"),
+        ("1,5\n2,25\n", "line 1: '1,5' may be two numbers, or one with a decimal comma"),
+        ("y\n1,250\n2,500\n", "decimals or thousands"),
+        ("k P\n1 0.1 5\n2 0.2 6\n", "line 1: this may be a title, or a header"),
+        ("1.0E-04-4.0E+02\n1.0E-3 3.0E3\n2.0E-3 3.0E3\n", "line 1: expected 2 cells"),
+        ("0.00011234.5678\n0.001 300.0\n0.002 200.0\n", "line 1: expected 2 cells"),
+        ("0.1 0.2-0.3-0.4\n0.5 0.6 0.7 0.8\n0.5 0.6 0.7 0.9\n", "line 1: expected 4 cells"),
+        ("********\n1.5\n2.5\n", "line 1, column 1"),
+        ("y\nNA\n1.5\n2.5\n", "line 2, column y"),
+        ("y\n#DIV/0!\n1.5\n2.5\n", "line 2, column y"),
+        ("y\nabout 0.5\n1.5\n2.5\n", "line 2: expected 1 cells"),
+        ('y\n1.5\n""\n2.5\n', "line 3, column y: an empty cell"),
+    ],
+)
+def test_an_unclear_or_damaged_output_is_refused_with_its_line(saved, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_output(saved(text))
+
+
+@pytest.mark.parametrize("kind", ["i2", "i8", "u1", "u2"])
+def test_a_masked_value_is_nan_in_fits_as_in_ecsv(tmp_path, kind):
+    table = AstropyTable({"N": np.ma.array([5, 6, 0], kind, mask=[0, 1, 0], fill_value=99)})
+    for name in ("t.fits", "t.ecsv"):
+        table.write(tmp_path / name)
+        np.testing.assert_array_equal(read_output(tmp_path / name)["N"], [5, np.nan, 0])
+
+
+def test_the_null_of_a_fits_table_in_ascii_is_nan(tmp_path):
+    column = fits.Column("N", "I4", null="-99", array=[5, -99, 0])
+    fits.TableHDU.from_columns([column]).writeto(tmp_path / "t.fits")
+    np.testing.assert_array_equal(read_output(tmp_path / "t.fits")["N"], [5, np.nan, 0])
 
 
 @pytest.mark.parametrize("header", ["", "k;P\n"])

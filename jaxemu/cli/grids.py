@@ -1,0 +1,151 @@
+"""The coordinate that runs' outputs are tabulated on, which must be the same in every run."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxemu.io.column_names import is_coordinate, is_error, label_rank, stem
+
+_SAME = 1e-5  # relative, which allows for float32 and for six digits
+_EVEN = 1e-2  # the steps of a grid in a file with few digits differ by this much
+
+Arrays = Sequence[np.ndarray]  # one for each run
+
+
+class Coordinate(NamedTuple):
+    """The values along one axis of a run's output, counted from the last, which is -1."""
+
+    name: str
+    axis: int
+    values: list[float]
+
+
+def common_grid(
+    others: Mapping[str, Arrays],
+    outputs: Sequence[str],
+    shapes: Sequence[tuple[int, ...]],
+    runs: Sequence[int],
+    first: str | None,
+) -> list[Coordinate]:
+    """The coordinates among the `others`, the arrays that are not emulated.
+
+    `shapes` are those of each run's output, and `first` is the name of the file's first column.
+    Raises ValueError if an axis has no common coordinate, and an array that differs looks like one.
+    """
+    along = {name: own for name, own in others.items() if _lies_along(own, shapes)}
+    shared = {name: own[0] for name, own in along.items() if differing_run(own) is None}
+    suspects = [
+        name
+        for name, own in along.items()
+        if name not in shared and _looks_like_a_grid(name, own, outputs, name == first)
+    ]
+    by_place = None if any(map(is_coordinate, suspects)) else first  # a name weighs more
+    sure = [
+        name
+        for name, values in shared.items()
+        if (is_coordinate(name) or name == by_place)
+        and _is_monotonic(np.squeeze(values))
+        and not _only_counts(name, values)
+    ]
+    found = on_axes({name: shared[name] for name in sure}, shapes[0])
+    placed = {coordinate.axis for coordinate in found}
+    open_axes = [axis for axis in range(-len(shapes[0]), 0) if axis not in placed]
+    open_shapes = [tuple(shape[axis] for axis in open_axes) for shape in shapes]
+    has_edges = len(shapes[0]) == 1 and any(shared[name].size > shapes[0][0] for name in sure)
+    for name in suspects:
+        if not has_edges and _lies_along(along[name], open_shapes):
+            advice = "If it is no coordinate, pass --coordinate none."
+            same_in_each_run(name, along[name], runs, advice)
+    return found
+
+
+def on_axes(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> list[Coordinate]:
+    """Give each axis an array of its length, unless that could as well be another axis's."""
+    found = []
+    for axis in range(-len(shape), 0):
+        names = [name for name, values in arrays.items() if values.size == shape[axis]]
+        if names and shape.count(shape[axis]) == 1:
+            found.append(Coordinate(names[0], axis, arrays[names[0]].ravel().tolist()))
+    return found
+
+
+def differing_run(arrays: Arrays, tolerance: float = _SAME) -> int | None:
+    """The place of the first array that is not the same as the first."""
+    first = arrays[0]
+    rounding = np.finfo(float).eps * abs(first).max(initial=0)
+    for place, other in enumerate(arrays):
+        if other is first:
+            continue
+        if other.shape != first.shape or not np.allclose(other, first, tolerance, rounding):
+            return place
+    return None
+
+
+def same_in_each_run(
+    name: str, arrays: Arrays, runs: Sequence[int], advice: str = ""
+) -> np.ndarray:
+    if (place := differing_run(arrays)) is not None:
+        raise ValueError(
+            f"Runs {runs[0]} and {runs[place]} have different {name or 'first columns'}: "
+            f"{difference(arrays[0], arrays[place])}. Put all runs on one grid. {advice}".strip()
+        )
+    return arrays[0]
+
+
+def difference(one: np.ndarray, other: np.ndarray) -> str:
+    """Where two grids differ most, for a message."""
+    if one.size != other.size:
+        return f"{one.size} values against {other.size}"
+    one, other = one.ravel(), other.ravel()
+    place = np.argmax(abs(one - other) / (abs(one) + abs(other) + np.finfo(float).tiny))
+    return f"{one[place]:.7g} against {other[place]:.7g}"
+
+
+def _lies_along(arrays: Arrays, shapes: Sequence[tuple[int, ...]]) -> bool:
+    """Whether each array has a value, or the edges of a bin, for each step along some axis."""
+    return all(
+        any(size > 1 and size - extra in shape for size in array.shape for extra in (0, 1))
+        for array, shape in zip(arrays, shapes, strict=True)
+    )
+
+
+def _only_counts(name: str, values: np.ndarray) -> bool:
+    """Whether the column just numbers the rows, so that it says nothing of their grid."""
+    counts = values.flat[0] in (0, 1) and (np.diff(values.ravel()) == 1).all()
+    return bool(counts) and (not is_coordinate(name) or stem(name) == "bin")
+
+
+def _looks_like_a_grid(name: str, arrays: Arrays, outputs: Sequence[str], is_first: bool) -> bool:
+    arrays = [np.squeeze(array) for array in arrays]
+    if is_error(name) or (name and label_rank(name) is not None):
+        return False
+    if is_coordinate(name):
+        is_shuffled = differing_run([np.sort(array, axis=None) for array in arrays]) is None
+        return is_shuffled or all(map(_has_an_ordered_axis, arrays)) or all(map(_repeats, arrays))
+    if stem(name) in map(stem, outputs) or not all(map(_is_monotonic, arrays)):
+        return False
+    rises = all(array[0] < array[-1] for array in arrays)
+    return rises and (is_first or all(map(_is_even, arrays)))
+
+
+def _is_monotonic(values: np.ndarray) -> bool:
+    return values.ndim == 1 and _has_an_ordered_axis(values)
+
+
+def _has_an_ordered_axis(values: np.ndarray) -> bool:
+    steps = (np.diff(values, axis=axis) for axis in range(values.ndim))
+    return any((step > 0).all() or (step < 0).all() for step in steps)
+
+
+def _repeats(values: np.ndarray) -> bool:
+    """Whether each value comes equally often, as k does in a long table of z, k and P."""
+    counts = np.unique(values, return_counts=True)[1]
+    return len(counts) > 1 and counts.min() == counts.max() > 1
+
+
+def _is_even(values: np.ndarray) -> bool:
+    """Whether more than two values are evenly spaced, or their logarithms are."""
+    forms = [values, np.log(values)] if values.min() > 0 else [values]
+    steps = [np.diff(form) for form in forms]
+    return len(values) > 2 and any(np.ptp(step) <= _EVEN * step.mean() for step in steps)

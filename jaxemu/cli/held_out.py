@@ -1,0 +1,89 @@
+"""For `jaxemu validate --test`: runs read as the model's training runs were, and checked."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxemu.cli.data import Data, read_data
+from jaxemu.cli.grids import difference, differing_run
+from jaxemu.cli.record import Record
+from jaxemu.cli.selection import Selection
+from jaxemu.cosmo.power import PowerSpectrum
+from jaxemu.io.ranges import Ranges
+from jaxemu.io.tables import listing
+from jaxemu.io.text_cells import number
+
+
+def read_test_set(
+    model: Any,
+    source: str,
+    design: Path | None,
+    patterns: list[str],
+    k: str | None,
+    z: str | None,
+    units: str | None,
+) -> tuple[Any, ...]:
+    """The runs as `write_report` takes them."""
+    record = Record.of(model.info)
+    data = read_data(source, design, Ranges(model.space, record.fixed))
+    as_fitted = Selection(**record.selection) if record.selection else Selection([])
+    selection = as_fitted._replace(outputs=_outputs(data, patterns, record.outputs))
+    if not isinstance(model, PowerSpectrum):
+        if k or z or units:
+            raise ValueError("--k, --z and --units need a power spectrum; this is not one.")
+        _require_training_grid(data, selection.outputs, record)
+        return data.theta, selection.of(data)
+
+    selection = selection._replace(k=k or selection.k or "k", z=z or selection.z or "z")
+    if record.coordinate_option != "none":
+        selection.require_one_grid(data)
+    if (stated := selection.units(data, units)) not in (None, model.units):
+        raise ValueError(
+            f"The runs in {source} have k in {stated}, but the model was fitted in {model.units}. "
+            "Convert their k and P."
+        )
+    return data.theta, *selection.axes(data), selection.of(data)
+
+
+def _outputs(data: Data, patterns: list[str], trained: list[str]) -> list[str]:
+    """Columns with the training runs' names come in the training runs' order."""
+    own = {name.casefold(): name for name in data.names} | {name: name for name in data.names}
+    same = [own.get(name, own.get(name.casefold())) for name in trained]
+    as_before = [name for name in same if name is not None]
+    complete = bool(trained) and len(as_before) == len(trained)
+    chosen = as_before if complete and not patterns else data.choose(patterns)
+    if complete and set(chosen) == set(as_before):
+        return as_before
+    if len(trained) < 2 or len(chosen) < 2:
+        return chosen
+    # Names that are numbers, as in "run,0.1,0.2", are a grid.
+    ours, theirs = (np.array([*map(number, names)], dtype=float) for names in (trained, chosen))
+    are_grids = np.isfinite(ours).all() and np.isfinite(theirs).all()
+    if differing_run([ours, theirs]) is not None if are_grids else not patterns:
+        advice = "Put all runs on one grid" if are_grids else "Name those that match with --output"
+        raise ValueError(
+            f"The model was fitted to the columns {listing(trained, 8)}, but {data.source} has "
+            f"{listing(chosen, 8)}. {advice}."
+        )
+    return chosen
+
+
+def _require_training_grid(data: Data, outputs: list[str], record: Record) -> None:
+    if record.coordinate_option == "none":
+        return
+    named = [own for own in record.coordinates if own.name in data.names]
+    found = {own.axis: (own.name, np.ravel(data.shared(own.name))) for own in named}
+    if not named or len(named) < len(record.coordinates):
+        found = {
+            own.axis: (own.name, np.array(own.values)) for own in data.coordinates(outputs)
+        } | found
+    for trained in record.coordinates:
+        if trained.axis not in found:
+            continue
+        name, values = found[trained.axis]
+        if differing_run([np.array(trained.values), values]) is not None:
+            raise ValueError(
+                f"The runs in {data.source} have other {name} than the training runs: "
+                f"{difference(values, np.array(trained.values))}. Put all runs on one grid."
+            )

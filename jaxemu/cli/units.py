@@ -1,0 +1,81 @@
+"""Whether files say that their spectra are in 1/Mpc and Mpc^3, or in h/Mpc and (Mpc/h)^3."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from jaxemu.cli.data import Data
+from jaxemu.io.column_names import name_and_unit
+from jaxemu.io.tables import Table
+
+_PER_MPC = r"(?:/ ?mpc|mpc ?-1|(?:per|inv) ?mpc)"
+_H_PER_MPC = rf"(?<![a-z])(?:little)?h ?{_PER_MPC}"
+_K_OVER_H = re.compile(r"(?:^|/)k(?: ?/ ?| over | ?)h(?![a-z])")
+_H_BESIDE_MPC = re.compile(
+    r"((?<![a-z])|^[kp]|little)h[^a-z]*(per |inv ?)?mpc|mpc[^a-z]*(over |per |little)?h(?![a-z])"
+)
+_K_IS_IN = re.compile(
+    r"(?<![a-z])(?:k|k ?units?|wavenumbers?|units?)(?: (?:is|are|in|units|of)|[ :=,'\"])*"
+    rf"(?P<unit>{_H_PER_MPC}|1? ?{_PER_MPC})"
+)
+
+
+def spectrum_units(
+    data: Data, wavenumbers: Sequence[str], spectra: Sequence[str], given: str | None
+) -> str | None:
+    """The units that the files state for these arrays, or else those `given` with --units."""
+    stated = {given: f"--units is {given}"} if given else {}
+    mention = None
+    for units, place in _statements(data, wavenumbers, spectra):
+        if units is None:
+            mention = place
+        else:
+            stated.setdefault(units, place)
+    if len(stated) > 1:
+        raise ValueError(
+            f"The units disagree: {', but '.join(stated.values())}. k and P must be in 1/Mpc and "
+            "Mpc^3, or in h/Mpc and (Mpc/h)^3, and --units may be left out if the files state them."
+        )
+    if mention and not stated:
+        raise ValueError(f"{mention} mentions h/Mpc, but not for which column. Pass --units.")
+    return next(iter(stated), None)
+
+
+def _statements(
+    data: Data, wavenumbers: Sequence[str], spectra: Sequence[str]
+) -> Iterator[tuple[str | None, str]]:
+    """Units, each with the place that states them. None stands for a mere mention of h/Mpc."""
+    tables: list[Table | None] = [*data.tables()]
+    for table in tables or [None]:  # a campaign of a function has only its arrays' names
+        source = data.source if table is None else table.path
+        k_is_stated = False
+        for name in [*wavenumbers, *spectra]:
+            unit = table.unit(name) if table is not None and name in table else ""
+            place = f"{source} has the column {f'{name} {unit}'.strip()!r}"
+            if units := _of_column(name, unit, place):
+                k_is_stated |= name in wavenumbers
+                yield units, place
+        remarks = "" if table is None or k_is_stated else _plain(table.remarks)
+        for match in _K_IS_IN.finditer(remarks):
+            units = "h/Mpc" if "h" in match["unit"] else "1/Mpc"
+            yield units, f"{source} says that k is in {units}"
+        if re.search(rf"{_H_PER_MPC}|(?<![a-z])k/h(?![a-z])", remarks):
+            yield None, str(source)
+
+
+def _of_column(name: str, unit: str, place: str) -> str | None:
+    bare, attached = name_and_unit(name)
+    bare, unit = _plain(bare), _plain(f"{attached} {unit}")
+    if re.search(r"(?<!m)pc", unit) or re.search(r"[^a-z]h?[kg]pc", bare):
+        raise ValueError(f"{place}, but lengths must be in Mpc or Mpc/h. Convert it.")
+    if _K_OVER_H.search(bare) or _H_BESIDE_MPC.search(bare) or _H_BESIDE_MPC.search(unit):
+        return "h/Mpc"
+    # A name that merely holds "mpc" says nothing: MF-Box's kfmpc is in h/Mpc.
+    return "1/Mpc" if "mpc" in unit or re.search(rf"{_PER_MPC}|mpc ?3", bare) else None
+
+
+def _plain(text: str) -> str:
+    """Lower case, without brackets, LaTeX or the marks of powers and products."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"\\(mathrm|rm|text|,|;)|[][(){}$^*_~\\\N{MIDDLE DOT}]", " ", text)
+    return re.sub(r"[ \t]+", " ", text).strip()
