@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import jax
 import numpy as np
 from cobaya.log import LoggedError
 from cobaya.theories.cosmo import BoltzmannBase
@@ -13,21 +14,24 @@ from cobaya.theory import Provider, Theory
 from cobaya.tools import combine_1d, str_to_list
 from jaxtyping import Float
 
-from jaxemu.adapters.cobaya_names import DERIVED, NAMES, settings_beside
+from jaxemu.adapters.class_settings import NEUTRINO_NAMES, standard_names, with_standard_neutrinos
+from jaxemu.adapters.cobaya_names import DERIVED, NAMES, settings_beside, spare_transfers
 from jaxemu.adapters.spectra import is_cold, spectrum, to_own_contrast, warn_of_tails
 from jaxemu.adapters.translation import Translator, Unsupported, meaning
+from jaxemu.tracing import ForkedError
 
 K_MIN = 1e-5
 # Steps in ln k: fine across the baryon wiggles, between these two wavenumbers.
 _WIGGLES, _FINE_STEP, _COARSE_STEP = (0.01, 0.6), 0.025, 0.1
 _TIME_STEP = 0.1  # in ln(1 + z)
+_REQUEST_OPTIONS = ("z", "k_max", "nonlinear", "vars_pairs", "hubble_units", "k_hunit")
 
 
 class JaxemuPk(Theory):
     """Provides `Pk_interpolator`, `Pk_grid`, sigma8, As, S8, H0 and omegam from a model.
 
-    The parameters have CAMB's names, or jaxemu's. A point outside the model's domain has zero
-    likelihood, and physics that the model lacks stops the run.
+    The parameters have CAMB's names, CLASS's or jaxemu's. A point outside the model's domain has
+    zero likelihood, and physics that the model lacks stops the run.
 
     Options:
         model: A shipped model's name, a file or a `PowerSpectrum`.
@@ -53,7 +57,8 @@ class JaxemuPk(Theory):
         self._derived: set[str] = set()
 
     def get_can_support_params(self) -> list[str]:
-        return [name for name, standard in self._translator.names.items() if standard]
+        known = [name for name, standard in self._translator.names.items() if standard]
+        return [*known, *NEUTRINO_NAMES]
 
     def get_can_provide_params(self) -> list[str]:
         # `provides` is needed beside a Boltzmann code. What it leaves out is then that code's.
@@ -76,39 +81,37 @@ class JaxemuPk(Theory):
     def initialize_with_provider(self, provider: Provider) -> None:
         super().initialize_with_provider(provider)
         inputs = [*self.input_params, *self.input_params_extra]
-        with self._stopping(ValueError):
+        with self._stopping(ValueError), jax.enable_x64():
+            # This runs again when requirements are added, so it starts from the whole model.
+            is_linear = True not in self._nonlinear and self._pk.has_linear
+            self._serving = self._translator.for_linear() if is_linear else self._translator
             self._settings: dict[str, Any] = {}
+            k_max = self._k_max
             for code in provider.model.theory.values():
                 if isinstance(code, BoltzmannBase):
-                    self._settings |= settings_beside(code, self._translator, inputs, self._derived)
-            self._translator.check([*inputs, *self._settings])
-            self._k = _wavenumbers(self._k_max)
+                    self._settings |= settings_beside(code, self._serving, inputs, self._derived)
+                    spare_transfers(code)
+                    # CAMB's own spectrum would reach this far, whatever was requested.
+                    k_max = max(k_max, code.extra_args.get("kmax") or 0)
+            self._serving.check(standard_names([*inputs, *self._settings]))
+            self._k = _wavenumbers(k_max)
             self._nodes = _filled(self._z) if self._interpolated else self._z
             self._grids = {
-                nonlinear: self._pk.at(self._k, self._nodes, linear=not nonlinear)
+                nonlinear: self._serving.pk.at(self._k, self._nodes, linear=not nonlinear)
                 for nonlinear in self._nonlinear
             }
         warn_of_tails(self._pk, self._k_max, self._z.max(initial=0), "1/Mpc")
 
     def calculate(self, state: dict[str, Any], want_derived: bool = True, **params: float) -> bool:
         try:
-            with self._stopping(Unsupported):
-                theta = self._translator.parameters(self._settings | params)
-            scale = to_own_contrast(self._pk, theta)
-            state["power"] = {
-                nonlinear: scale * np.asarray(grid(theta), float)
-                for nonlinear, grid in self._grids.items()
-            }
+            # Minimisers and Fisher matrices take steps that float32 cannot resolve.
+            with self._stopping(Unsupported, ForkedError), jax.enable_x64():
+                self._fill(state, with_standard_neutrinos(self._settings | params), want_derived)
         except ValueError as error:
             if self.stop_at_error:
                 raise
             self.log.debug("Outside the model's domain: %s", error)
             return False
-        if want_derived and self._derived:
-            values = self._pk.parameters.values(theta)
-            for name in self._derived:
-                own, unit = DERIVED[name]
-                state["derived"][name] = unit * float(values[own])
         return all(np.isfinite(power).all() for power in state["power"].values())
 
     def get_Pk_grid(
@@ -124,13 +127,28 @@ class JaxemuPk(Theory):
     # Cobaya's own, which is built on get_Pk_grid; the rest of that class would claim distances.
     get_Pk_interpolator = BoltzmannBase.get_Pk_interpolator
 
+    def _fill(self, state: dict[str, Any], given: Mapping[str, Any], want_derived: bool) -> None:
+        theta = self._serving.parameters(given)
+        scale = to_own_contrast(self._serving.pk, theta)
+        state["power"] = {
+            nonlinear: scale * np.asarray(grid(theta)) for nonlinear, grid in self._grids.items()
+        }
+        for name in self._derived if want_derived else ():
+            standard, unit = DERIVED[name]
+            state["derived"][name] = unit * self._serving.derived(given, theta, standard)
+
     def _add_request(self, name: str, options: Mapping[str, Any]) -> None:
-        if not {"z", "k_max"} <= set(options) <= {"z", "k_max", "nonlinear", "vars_pairs"}:
+        if not {"z", "k_max"} <= set(options) <= set(_REQUEST_OPTIONS):
             raise ValueError(
-                f"{name} needs z and k_max, and may have nonlinear and vars_pairs; got "
+                f"{name} needs z and k_max, and may have {', '.join(_REQUEST_OPTIONS[2:])}; got "
                 f"{list(options)}."
             )
-        fields = set(np.ravel(options.get("vars_pairs") or ["delta_tot"]).tolist())
+        if options.get("hubble_units") or options.get("k_hunit"):
+            raise ValueError(
+                "hubble_units and k_hunit must be False: as from CAMB, k is in 1/Mpc and P in "
+                "Mpc^3."
+            )
+        fields = _flattened(options.get("vars_pairs") or "delta_tot")
         if fields != set(self._pair):
             raise ValueError(
                 f"{name} is requested for {', '.join(sorted(fields))}, but the model has only "
@@ -138,16 +156,23 @@ class JaxemuPk(Theory):
             )
         self._z = combine_1d(options["z"], self._z)
         self._k_max = max(self._k_max, options["k_max"])
-        self._nonlinear |= set(map(bool, np.ravel(options.get("nonlinear", True))))
+        self._nonlinear |= set(map(bool, _flattened(options.get("nonlinear", True))))
         self._interpolated |= name == "Pk_interpolator"
 
     @contextmanager
-    def _stopping(self, kind: type[Exception]) -> Iterator[None]:
+    def _stopping(self, *kinds: type[Exception]) -> Iterator[None]:
         """Cobaya takes any error but its own for a point of zero likelihood, and goes on."""
         try:
             yield
-        except kind as error:
+        except kinds as error:
             raise LoggedError(self.log, "%s", str(error)) from None
+
+
+def _flattened(option: Any) -> set[Any]:
+    """The values in an option, which Cobaya takes singly or in any nesting of collections."""
+    if isinstance(option, str) or not isinstance(option, Iterable):
+        return {option}
+    return set().union(*map(_flattened, option))
 
 
 def _wavenumbers(k_max: float) -> Float[np.ndarray, " nk"]:

@@ -5,13 +5,15 @@ CosmoSIS imports a module by the bare name of its file, so this one cannot be ca
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from cosmosis.datablock import DataBlock, SectionOptions, names
 from cosmosis.runtime import logs
 from jaxtyping import Float
 
+from jaxemu.adapters.cosmosis_settings import boltzmann_settings
 from jaxemu.adapters.spectra import is_cold, spectrum, to_own_contrast, warn_of_tails
-from jaxemu.adapters.translation import EQUAL_MASSES, Translator, Unsupported
+from jaxemu.adapters.translation import EQUAL_MASSES, Translator, Unsupported, joined
 from jaxemu.cosmo.power import FEEDBACK
 
 _COSMOLOGY = names.cosmological_parameters
@@ -52,12 +54,13 @@ _NAMES: dict[str, str | None] = {
     "wa": "w_a",
     **dict.fromkeys(("logt_agn", FEEDBACK.lower()), FEEDBACK),
     "omega_k": "Omega_k",
-    **dict.fromkeys(("nnu", "n_eff", "standard_neutrino_neff"), "N_eff"),
+    **dict.fromkeys(("nnu", "n_eff"), "N_eff"),
+    "standard_neutrino_neff": "N_eff_standard",
     "tcmb": "T_cmb",
     "yhe": "Y_He",
     **dict.fromkeys(("nrun", "n_run"), "alpha_s"),
     "nrunrun": "beta_s",
-    "k_s": "k_pivot",
+    **dict.fromkeys(("pivot_scalar", "k_pivot", "k_s"), "k_pivot"),
     "cs2_de": "cs2",
     "mu0": "mu_0",
     "num_massive_neutrinos": EQUAL_MASSES,
@@ -73,13 +76,14 @@ class Config(NamedTuple):
     k_h: Float[np.ndarray, " nk"]
     z: Float[np.ndarray, " nz"]
     sections: dict[str, bool]
+    settings: dict[str, Any]  # the physics among the Boltzmann module's options
 
 
 def setup(block: DataBlock) -> Config:
     """Read the options model, gravity_only, linear, ignore, kmin, kmax, nk, zmin, zmax and nz."""
     options = SectionOptions(block)
     pk = spectrum(options.get_string("model"), options.get_bool("gravity_only", False))
-    ignore = options.get_string("ignore", "").lower().split()
+    ignore = options.get_string("ignore", "").lower()
     k_h = _axis(options, "k", (1e-5, 10.0, 500), np.geomspace)
     z = _axis(options, "z", (0.0, 3.0, 100), np.linspace)
     linear = options.get_bool("linear", pk.has_linear)
@@ -87,20 +91,33 @@ def setup(block: DataBlock) -> Config:
     warn_of_tails(pk, k_h[-1], z[-1], "h/Mpc")
     prefix = "cdm_baryon_power" if is_cold(pk) else "matter_power"
     sections = {f"{prefix}_nl": False} | ({f"{prefix}_lin": True} if linear else {})
-    return Config(Translator(pk, _NAMES, ignore, str.lower), k_h, z, sections)
+    translator = Translator(pk, _NAMES, ignore, str.lower)
+    settings = boltzmann_settings(block)
+    translator.check_known(settings)
+    return Config(translator, k_h, z, sections, settings)
 
 
 def execute(block: DataBlock, config: Config) -> int:
     """Write `z`, `k_h` and `p_k`; outside the model's domain return 1, which rejects the point."""
-    translator, k_h, z, sections = config
-    pk, given = translator.pk, _read(block, translator)
+    # Minimisers and Fisher matrices take steps that float32 cannot resolve.
+    with jax.enable_x64():
+        return _execute(block, config)
+
+
+def _execute(block: DataBlock, config: Config) -> int:
+    translator, k_h, z, sections, settings = config
+    pk = translator.pk
+    given = _read(block, translator)
+    if "num_massive_neutrinos" in settings:  # a hierarchy overrides the count, in CAMB too
+        given.pop("num_massive_neutrinos", None)
+    given = joined(given, settings)
     try:
         theta = translator.parameters(given)
         values = pk.parameters.values(theta)
         h = given["hubble"] / 100 if "hubble" in given else given.get("h0") or float(values["h"])
         scale = h**3 * to_own_contrast(pk, theta)
         spectra = {
-            section: scale * np.asarray((pk.linear if linear else pk)(theta, k_h * h, z), float)
+            section: scale * np.asarray((pk.linear if linear else pk)(theta, k_h * h, z))
             for section, linear in sections.items()
         }
     except Unsupported:
@@ -113,7 +130,8 @@ def execute(block: DataBlock, config: Config) -> int:
         write(section, "z", z, "k_h", k_h, "p_k", power)
     for name, standard in _DERIVED.items():
         if name not in given and standard in values:
-            block[_COSMOLOGY, name] = h if name == "h0" else float(values[standard])
+            value = h if name == "h0" else translator.derived(given, theta, standard)
+            block[_COSMOLOGY, name] = value
     return int(not all(np.isfinite(power).all() for power in spectra.values()))
 
 

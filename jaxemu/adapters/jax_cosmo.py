@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtyping import Array, ArrayLike
 
-from jaxemu.adapters.spectra import Source, spectrum
+from jaxemu.adapters.spectra import Source, require_total, spectrum
 from jaxemu.adapters.translation import Translator, joined
 from jaxemu.cosmo.parameters import floats
 from jaxemu.cosmo.power import FEEDBACK
@@ -17,11 +17,21 @@ _FROM_COSMOLOGY = {
     "w0": "w_0",
     "wa": "w_a",
 }
-_NAMES = _FROM_COSMOLOGY | {name: name for name in ("omega_nu", "m_nu", FEEDBACK)}
+_NAMES = _FROM_COSMOLOGY | {
+    "omega_nu": "omega_nu",
+    "m_nu": "m_nu",
+    FEEDBACK: FEEDBACK,
+    "HMCode_logT_AGN": FEEDBACK,
+}
 
 
 def nonlinear_fn(
-    model: Source, *, ignore: Collection[str] = (), **parameters: ArrayLike
+    model: Source,
+    *,
+    gravity_only: bool = False,
+    linear: bool = False,
+    ignore: Collection[str] = (),
+    **parameters: ArrayLike,
 ) -> Callable[..., Array]:
     """The `nonlinear_fn` of jax-cosmo's `angular_cl` and `nonlinear_matter_power`.
 
@@ -30,12 +40,20 @@ def nonlinear_fn(
 
     Args:
         model: A `PowerSpectrum`, its file or a shipped model's name.
+        gravity_only: Leave out the model's feedback.
+        linear: Serve the linear spectrum.
         ignore: jax-cosmo's names of parameters that may differ from what the model holds.
         parameters: Those that jax-cosmo lacks, such as log10_T_agn, and omega_nu or m_nu.
             Neutrinos are then a part of Omega_c, so that the background has all the matter.
     """
-    pk = spectrum(model)
+    pk = spectrum(model, gravity_only)
+    require_total(pk, "jax-cosmo")
     translator = Translator(pk, _NAMES, ignore)
+    if linear:
+        translator = translator.for_linear()
+        pk = translator.pk
+    translator.check_known(parameters)
+    on_grid = pk.linear if linear else pk
 
     def power(cosmo: Any, k: ArrayLike, a: ArrayLike, transfer_fn: Any = None) -> Array:
         """P at k and a, which broadcast. The model replaces `transfer_fn` too."""
@@ -45,8 +63,9 @@ def nonlinear_fn(
         theta, h = translator.parameters(given), given["h"]
         k_mpc, z = floats("k", k) * h, 1 / floats("a", a) - 1
         if z.size == 1:
-            return h**3 * pk(theta, k_mpc.ravel(), z.ravel()).reshape(k_mpc.shape).squeeze()
+            return h**3 * on_grid(theta, k_mpc.ravel(), z.ravel()).reshape(k_mpc.shape).squeeze()
         k_mpc, z = namespace((k_mpc, z)).broadcast_arrays(k_mpc, z)
-        return h**3 * pk.along(theta, k_mpc.reshape(-1, 1), z.ravel()).reshape(z.shape).squeeze()
+        at_pairs = pk.along(theta, k_mpc.reshape(-1, 1), z.ravel(), linear=linear)
+        return h**3 * at_pairs.reshape(z.shape).squeeze()
 
     return power

@@ -28,6 +28,15 @@ def is_cold(pk: PowerSpectrum) -> bool:
     return pk.info.get("matter") == "cold"
 
 
+def require_total(pk: PowerSpectrum, host: str, advice: str = "") -> None:
+    """Raise ValueError for a spectrum of cold matter, which `host` would take for all matter."""
+    if is_cold(pk):
+        raise ValueError(
+            f"This is the spectrum of cold matter, without the neutrinos, but {host} would take it "
+            f'for that of all matter. Use a total spectrum, such as "mira-titan". {advice}'.strip()
+        )
+
+
 def to_own_contrast(pk: PowerSpectrum, theta: Any) -> float:
     """The factor that turns a spectrum into that of its own matter's density contrast.
 

@@ -59,6 +59,9 @@ def test_mira_titan_matches_cosmic_emu():
         ({"mg_parametrization": pyccl.modified_gravity.MuSigmaMG(mu_0=0.1)}, "mu_0 = 0.1"),
         ({"extra_parameters": {"camb": {"HMCode_A_baryon": 3.0}}}, "HMCode_A_baryon"),
         ({"extra_parameters": {"camb": {"HMCode_logT_AGN": 7.8}}}, "HMCode_logT_AGN = 7.8"),
+        ({"extra_parameters": {"camb": {"pivot_scalar": 0.002}}}, "does not know pivot_scalar"),
+        ({"extra_parameters": {"fR": {"f_R0": 1e-5}}}, "does not know fR"),
+        ({"m_nu": 0.3, "mass_split": "single"}, "0.3 eV in 1 species"),
         ({"baryonic_effects": pyccl.BaryonsSchneider15()}, "apply it again"),
         ({"matter_power_spectrum": JaxemuPk("camb")}, "needs log10_T_agn"),
         ({"matter_power_spectrum": JaxemuPk("camb", log10_T_agn=7.9, h=0.7)}, "h comes from"),
@@ -86,3 +89,45 @@ def test_a_cosmology_can_be_pickled_and_hashed():
     copy = pickle.loads(pickle.dumps(cosmo))
     assert copy.nonlin_power(1.0, 1.0) == cosmo.nonlin_power(1.0, 1.0)
     assert hash(cosmo) != hash(emulated(matter_power_spectrum=JaxemuPk("camb", log10_T_agn=8)))
+
+
+def test_cmb_lensing_matches_pyccls_run_of_camb():
+    def c_ell(cosmo):
+        tracer = pyccl.CMBLensingTracer(cosmo, z_source=1100)
+        return pyccl.angular_cl(cosmo, tracer, tracer, np.array([10, 100, 1000]))
+
+    # Neither code is given a temperature, so both take that recipe's default.
+    options = {"halofit_version": "mead2020_feedback", "dark_energy_model": "ppf"}
+    shared = {"m_nu": 0.0, "extra_parameters": {"camb": options}}
+    theirs = cosmology(matter_power_spectrum="camb", **shared)
+    ours = cosmology(matter_power_spectrum=JaxemuPk("camb"), **shared)
+    np.testing.assert_allclose(c_ell(ours), c_ell(theirs), rtol=5e-3)
+    np.testing.assert_allclose(ours.nonlin_power(K, A), theirs.nonlin_power(K, A), rtol=1e-2)
+
+
+def test_gravity_only_is_an_option_and_a_misspelt_one_is_refused_at_once(camb):
+    cosmo = cosmology(matter_power_spectrum=JaxemuPk("camb", gravity_only=True))
+    np.testing.assert_allclose(cosmo.nonlin_power(K, A), pk2d(camb.gravity_only(), cosmo)(K, A))
+    with pytest.raises(ValueError, match="does not know gravityonly"):
+        JaxemuPk("camb", gravityonly=True)
+
+
+def test_a_minimisers_step_gives_the_slope():
+    step = 1e-8
+    low, high = (emulated(sigma8=0.8 * (1 + s)).linear_power(K, A) for s in (0, step))
+    np.testing.assert_allclose(np.log(high / low) / step, 2, rtol=0.01)
+
+
+def test_cold_matter_is_served_only_by_name():
+    cosmo = cosmology(m_nu=0.5)
+    with pytest.raises(ValueError, match="cold matter"):
+        pk2d("mira-titan-cb", cosmo)
+    with pytest.raises(ValueError, match="with a cold spectrum"):
+        pk2d("mira-titan", cosmo, matter="cold")
+    adapter = JaxemuPk("mira-titan-cb", matter="cold")
+    with pytest.raises(ValueError, match="cold matter"):
+        cosmology(matter_power_spectrum=adapter).compute_nonlin_power()
+    # CosmicEmu divides by the mean density of all matter.
+    share = 1 - cosmo["Omega_nu_mass"] / cosmo["Omega_m"]
+    theirs = pyccl.CosmicemuMTIVPk("cb").get_pk2d(cosmo)(K, A) / share**2
+    np.testing.assert_allclose(adapter.get_pk2d(cosmo)(K, A), theirs, rtol=0.03)

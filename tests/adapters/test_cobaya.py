@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 from cobaya import LoggedError, get_model, run
@@ -123,6 +124,13 @@ def test_h0_goes_to_camb_from_a_model_that_derives_it():
         ({}, {"HMCode_A_baryon": 3.0}, "does not know HMCode_A_baryon"),
         ({}, {"HMCode_logT_AGN": 7.8}, "does not know HMCode_logT_AGN"),
         ({"dark_energy_model": "EarlyQuintessence"}, {"w": None}, "dark_energy_model"),
+        ({"nrun": 0.05}, {}, "nrun = 0.05"),
+        ({"HMCode_A_baryon": 3.0}, {}, "does not know HMCode_A_baryon"),
+        ({"halofit_version": "mead2020_feedback"}, {}, "no baryonic feedback"),
+        ({"scalar_initial_condition": "initial_iso_CDM"}, {}, "scalar_initial_condition"),
+        ({"use_tabulated_w": True, "wde_w_array": np.ones(3)}, {}, "use_tabulated_w, wde_w_array"),
+        ({"Recomb.RECFAST_fudge": 2.0}, {}, "RECFAST_fudge"),
+        ({}, {"mnu": 0.3}, "0.3 eV in 1 species"),
         ({}, {"w": None, "w_0": -0.9}, "camb would run without w_0"),
         ({}, {"ns": None}, "needs n_s"),
     ],
@@ -143,3 +151,72 @@ def test_requests_that_it_cannot_meet_are_named(camb):
         model({NAME: None})
     with pytest.warns(UserWarning, match="z up to 9 are asked of a model trained to"):
         model({NAME: OURS}, {"Pk_grid": {"z": 9.0, "k_max": 1.0}})
+
+
+def test_the_pivot_and_the_feedback_in_extra_args_are_honoured():
+    physics = {"pivot_scalar": 0.002, "HMCode_logT_AGN": 8.2, "num_massive_neutrinos": 3}
+    camb = {"camb": {"extra_args": physics | {"halofit_version": "mead2020_feedback"}}}
+    requires = {"Pk_grid": {"z": 0.5, "k_max": 5.0}, "sigma8": None} | DISTANCES
+    theirs = provider(camb, requires)
+    theory = camb | {NAME: {"model": "camb", "provides": ["Pk_grid", "sigma8", "As"]}}
+    ours = provider(theory, requires)
+    k, _, grid = theirs.get_Pk_grid()
+    nodes, _, power = ours.get_Pk_grid()
+    inside = (k > 2e-3) & (k < 5)
+    found = np.exp(np.interp(np.log(k[inside]), np.log(nodes), np.log(power[0])))
+    np.testing.assert_allclose(found, grid[-1, inside], rtol=0.01)
+
+    sigma_8 = theirs.get_param("sigma8")
+    by_sigma_8 = provider(theory, requires | {"As": None}, As=None, sigma_8=sigma_8)
+    assert by_sigma_8.get_param("As") == pytest.approx(PARAMS["As"], rel=2e-3, abs=0)
+
+
+def test_settings_that_leave_the_spectrum_alone_are_accepted():
+    settings = {"lens_potential_accuracy": 4, "lmax": 9000, "AccuracyBoost": 1.1, "kmax": 20}
+    settings |= {"halofit_version": "mead2020", "dark_energy_model": "ppf", "nt": None}
+    settings |= {"pivot_tensor": 0.002, "Accuracy.LensingBoost": 2, "theta_H0_range": [40, 100]}
+    requires = NEEDS | DISTANCES
+    plain = provider({"camb": None, NAME: BESIDE}, requires).get_Pk_interpolator()
+    found = provider(
+        {"camb": {"extra_args": settings}, NAME: BESIDE}, requires
+    ).get_Pk_interpolator()
+    np.testing.assert_allclose(found.P(0.5, K), plain.P(0.5, K), rtol=1e-4)
+    assert found.kmax >= 20
+
+
+def test_camb_solves_the_perturbations_once_a_later_requirement_needs_them():
+    theory = {"camb": {"extra_args": {"kmax": 1.0, "WantTransfer": True}}, NAME: BESIDE}
+    made = provider(theory, NEEDS | DISTANCES).model
+    made.add_requirements({"sigma8_z": {"z": [0.0]}})
+    made.loglike({}, cached=False)
+    ours = made.provider.get_param("sigma8")
+    assert made.provider.get_sigma8_z(0.0)[0] == pytest.approx(ours, rel=3e-3)
+
+
+def test_requests_take_the_forms_that_camb_accepts():
+    forms = {"hubble_units": False, "k_hunit": False, "nonlinear": {True, False}}
+    forms["vars_pairs"] = {("delta_tot", "delta_tot")}
+    found = provider({NAME: OURS}, {"Pk_grid": REQUEST | forms})
+    assert found.get_Pk_grid()[2][0, -1] > 2 * found.get_Pk_grid(nonlinear=False)[2][0, -1]
+    with pytest.raises(LoggedError, match="must be False"):
+        model({NAME: OURS}, {"Pk_grid": REQUEST | {"hubble_units": True}})
+
+
+def test_only_a_nonlinear_spectrum_needs_the_feedback():
+    made = model({NAME: {"model": "camb"}}, {"Pk_grid": REQUEST | {"nonlinear": False}})
+    assert made.loglike({}, return_derived=False) == 0
+    with pytest.raises(LoggedError, match="needs log10_T_agn"):
+        made.add_requirements({"Pk_grid": REQUEST})
+
+
+def test_a_minimisers_step_gives_the_slope():
+    requires = {"Pk_grid": REQUEST | {"nonlinear": False}, "sigma8": None}
+    step = 1e-8
+    low = provider({NAME: OURS}, requires)
+    high = provider({NAME: OURS}, requires, As=PARAMS["As"] * (1 + step))
+    slope = np.log(high.get_Pk_grid(nonlinear=False)[2] / low.get_Pk_grid(nonlinear=False)[2])
+    # The linear spectrum is proportional to A_s.
+    np.testing.assert_allclose(slope / step, 1, rtol=0.01)
+    ratio = high.get_param("sigma8") / low.get_param("sigma8")
+    assert np.log(ratio) / step == pytest.approx(0.5, rel=1e-4)
+    assert not jax.enable_x64.value

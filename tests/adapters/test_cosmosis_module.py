@@ -10,7 +10,7 @@ VALUES = {"omega_m": 0.1435 / 0.68**2, "omega_b": 0.0225 / 0.68**2, "h0": 0.68, 
 VALUES |= {"n_s": 0.96, "sigma_8": "0.3 0.8 1.5", "w": -0.9, "wa": -0.2, "tau": 0.05}
 
 
-def pipeline(options=None, before=(), after=(), sections=None, **changes):
+def pipeline(options=None, before=(), after=(), sections=None, others=None, **changes):
     """The module in a real pipeline, loaded from its file as a user's ini file loads it."""
     from cosmosis import FunctionModule, Inifile, LikelihoodPipeline, Module
 
@@ -26,7 +26,9 @@ def pipeline(options=None, before=(), after=(), sections=None, **changes):
     def wrapped(functions):
         return [FunctionModule(f.__name__, lambda options: None, f) for f in functions]
 
-    config = ini({"runtime": {"root": "."}, "pipeline": {"debug": "T"}, "jaxemu": ours})
+    config = {"runtime": {"root": "."}, "pipeline": {"debug": "T"}, "jaxemu": ours}
+    config = ini(config | (others or {}))
+    config.set("DEFAULT", "run_name", "first")
     modules = [*wrapped(before), Module.from_options("jaxemu", config), *wrapped(after)]
     return LikelihoodPipeline(config, modules=modules, values=ini(values))
 
@@ -110,3 +112,42 @@ def test_what_the_model_cannot_honour_is_an_error_unless_ignored(changes, name):
 def test_bad_options_fail_at_set_up(options):
     with pytest.raises(ValueError, match=r"outside the range|kmin < kmax|No file"):
         pipeline(options)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"camb": {"mode": "background", "pivot_scalar": 0.002, "AccuracyBoost": 1.1, "nz": 50}},
+        {
+            "pipeline": {"debug": "T", "modules": "distances jaxemu"},
+            "distances": {"file": "boltzmann/camb/camb_interface.py", "pivot_scalar": 0.002},
+            "camb": {"pivot_scalar": 0.01},  # not in the pipeline
+        },
+        {
+            "pipeline": {"debug": "T", "modules": "class jaxemu"},
+            "class": {"file": "boltzmann/class/class_interface.py", "class_k_pivot": 0.002},
+        },
+    ],
+)
+def test_a_s_is_at_the_boltzmann_modules_pivot(others):
+    plain = pipeline().run_parameters([0.8])
+    at_pivot = plain[COSMOLOGY, "A_s"] * (0.002 / 0.05) ** (VALUES["n_s"] - 1)
+    written = pipeline(others=others).run_parameters([0.8])[COSMOLOGY, "A_s"]
+    assert written == pytest.approx(at_pivot, rel=1e-10, abs=0)
+    block = pipeline(others=others, sigma_8=None, A_s=at_pivot).run_parameters([])
+    np.testing.assert_allclose(block["matter_power_nl", "p_k"], plain["matter_power_nl", "p_k"])
+
+
+@pytest.mark.parametrize("option", [{"initial": "iso_CDM"}, {"use_tabulated_w": "T"}, {"xi": 0.1}])
+def test_other_physics_in_the_camb_section_fails_at_set_up_unless_ignored(option):
+    (name,) = option
+    with pytest.raises(ValueError, match=name):
+        pipeline(others={"camb": option})
+    assert pipeline({"ignore": name}, others={"camb": option}).run_parameters([0.8]) is not None
+
+
+def test_a_minimisers_step_gives_the_slope():
+    step = 1e-8
+    low, high = (pipeline().run_parameters([0.8 * (1 + s)]) for s in (0, step))
+    slope = np.log(high["matter_power_lin", "p_k"] / low["matter_power_lin", "p_k"]) / step
+    np.testing.assert_allclose(slope, 2, rtol=0.01)

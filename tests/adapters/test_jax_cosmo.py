@@ -68,3 +68,16 @@ def test_angular_cl_and_its_slope_match_pyccl():
 def test_concrete_input_that_the_model_cannot_honour_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         power(BASE | changes)
+
+
+@pytest.mark.parametrize("option", ["gravity_only", "linear"])
+def test_the_options_are_those_of_the_pyccl_adapter(option):
+    h = BASE["h"]
+    grid = h**3 * pk2d("camb", pyccl.Cosmology(**BASE), **{option: True})(K * h, A)
+    function = nonlinear_fn("camb", **{option: True})
+    np.testing.assert_allclose(function(jax_cosmo.Cosmology(**BASE), K, A), np.diag(grid), 5e-4)
+
+
+def test_cold_matter_is_refused():
+    with pytest.raises(ValueError, match="cold matter"):
+        nonlinear_fn("mira-titan-cb")

@@ -1,11 +1,19 @@
+import camb as boltzmann
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxemu
+from jaxemu.adapters.class_settings import class_physics, with_standard_neutrinos
 from jaxemu.adapters.spectra import spectrum
-from jaxemu.adapters.translation import ASSUMED, Translator, Unsupported
+from jaxemu.adapters.translation import (
+    ASSUMED,
+    EQUAL_MASSES,
+    MASS_EXCESS_LIMIT,
+    Translator,
+    Unsupported,
+)
 from jaxemu.cosmo import hubble_from_cmb
 from jaxemu.cosmo.power_parameters import MEANINGS
 
@@ -48,7 +56,7 @@ def test_a_derived_h_is_checked():
         translator.parameters(host | {"H0": 100 * h + 0.3})
 
 
-@pytest.mark.parametrize("name", [*ASSUMED, "f_R0"])
+@pytest.mark.parametrize("name", [*(name for name in ASSUMED if name != "k_pivot"), "f_R0"])
 def test_other_physics_is_refused_unless_ignored(camb, point, name):
     host = point | {name: 0.5}
     with pytest.raises(Unsupported, match=name):
@@ -88,3 +96,56 @@ def test_a_spectrum_comes_from_a_name_a_file_or_a_model(camb, tmp_path):
         assert spectrum(source, gravity_only=True).space == camb.gravity_only().space
     with pytest.raises(ValueError, match="got a BaryonFactor"):
         spectrum(camb.baryon_factor)
+
+
+def test_another_pivot_gives_the_same_primordial_spectrum(relabelled):
+    ranges = {"A_s": (1e-9, 4e-9), "n_s": (0.7, 1.2), "alpha_s": (-0.1, 0.1), "beta_s": (-0.1, 0.1)}
+    pk = relabelled(ranges, fixed={"omega_m": 0.14, "omega_b": 0.022, "h": 0.7})
+    translator = Translator(pk, NAMES)
+    host = {"A_s": 2.1e-9, "n_s": 0.96, "alpha_s": -0.02, "beta_s": 0.01, "k_pivot": 0.002}
+    theta = translator.parameters(host)
+
+    def primordial(As, ns, nrun, nrunrun, pivot_scalar=0.05):
+        settings = boltzmann.CAMBparams()
+        settings.InitPower.set_params(As, ns, nrun, nrunrun, pivot_scalar=pivot_scalar)
+        return settings.scalar_power(np.geomspace(1e-4, 10, 6))
+
+    np.testing.assert_allclose(primordial(*theta), primordial(*host.values()), rtol=1e-10)
+    assert translator.derived(host, theta, "A_s") == pytest.approx(2.1e-9, rel=1e-12, abs=0)
+    del host["A_s"]
+    np.testing.assert_allclose(translator.parameters(host | {"ln10^10A_s": np.log(21)}), theta)
+    with pytest.raises(Unsupported, match="a pivot must be above 0"):
+        translator.parameters(host | {"A_s": 2.1e-9, "k_pivot": 0.0})
+
+
+@pytest.mark.parametrize("species", [1, 2])
+def test_a_split_of_the_neutrino_mass_is_refused_before_it_costs_a_percent(camb, point, species):
+    def linear(mass, count):
+        neutrinos = {"mnu": mass, "num_massive_neutrinos": count}
+        settings = boltzmann.set_params(H0=68, redshifts=[0], kmax=2, WantCls=False, **neutrinos)
+        return boltzmann.get_results(settings).get_matter_power_spectrum(1e-3, 2, 50)[2]
+
+    heaviest = MASS_EXCESS_LIMIT / (1 / species - 1 / 3)
+    assert 0.003 < abs(linear(heaviest, species) / linear(heaviest, 3) - 1).max() < 0.01
+    translator = Translator(camb, NAMES | {"species": EQUAL_MASSES})
+    point["species"] = species
+    with pytest.warns(UserWarning, match="less than 1%"):
+        translator.parameters(point | {"omega_nu": 0.99 * heaviest / 93.14})
+    with pytest.raises(Unsupported, match="more than 1%"):
+        translator.parameters(point | {"omega_nu": 1.01 * heaviest / 93.14})
+
+
+@pytest.mark.parametrize(
+    ("neutrinos", "mass", "species"),
+    [  # CLASS's own recipes for N_eff = 3.044
+        ({"N_ncdm": 0}, 0.0, 3),
+        ({"N_ncdm": 1, "m_ncdm": 0.06, "N_ur": 2.0308}, 0.06, 1),
+        ({"N_ncdm": "1", "m_ncdm": "0.1", "deg_ncdm": 3, "N_ur": 0.00441}, 0.3, 3),
+        ({"N_ncdm": 2, "m_ncdm": "0.05, 0.05", "N_ur": 1.0176}, 0.1, 2),
+    ],
+)
+def test_class_settings_come_down_to_their_physics(neutrinos, mass, species):
+    harmless = {"output": "tCl", "non_linear": "hmcode", "l_max_scalars": 3000, "YHe": "BBN"}
+    found = with_standard_neutrinos(class_physics(harmless | neutrinos | {"ic": "cdi"}))
+    expected = {"ic": "cdi", "N_eff": 3.044, "m_nu": mass, "num_massive_neutrinos": species}
+    assert found == pytest.approx(expected, abs=1e-4)
