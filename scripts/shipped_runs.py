@@ -1,21 +1,35 @@
-"""The CAMB runs behind the `coyote` and `mira-titan` models, and the demo's spectra."""
+"""The CAMB runs behind `coyote`, `mira-titan`, the tails' error bars and the demo's spectra."""
 
 import dataclasses
 
+import camb_runs
 import mira_titan_tables as tables
 import numpy as np
+import shipping
+from scipy.stats import qmc
 
-from jaxemu import campaign
-from jaxemu.cosmo import CambSimulator, coyote
+from jaxemu import Space, campaign
+from jaxemu.cosmo import CambSimulator, coyote, simulator
+from jaxemu.cosmo.parameters import T_CMB
 
 COYOTE_K = np.logspace(-3, 0.12, 200)
 COYOTE_Z = np.linspace(0, 1, 11)
 COYOTE_TESTS = 30
-LINEAR_EXTRA, LINEAR_TESTS = 81, 20
+LINEAR_EXTRA = 81
+LINEAR_EDGES = 32
+RANDOM_TESTS = 20
+TILTS = np.linspace(0.85, 1.05, 5)
+TAIL_K = np.geomspace(5e-5, 100, 190)
+# With feedback HMcode overflows by z = 1000.
+TAIL_Z = np.r_[np.arange(0, 4, 0.25), 4, 4.5, 5, 6, 7, 8, 10, 12, 15, 20, 30, 50, 100, 200, 500]
+TAIL_RUNS = {"camb": 12, "mira-titan": 8}
+
+# The CMB temperature that published values of A_s assume, and sampling that resolves the wiggles.
+simulator.RECIPES["linear"] = dataclasses.replace(simulator.RECIPES["halofit"], T_cmb=T_CMB)
 
 
-def _run(simulator, space, theta, folder, workers):
-    results = campaign.run(simulator, space, theta, folder, workers=workers)
+def _run(function, space, theta, folder, workers):
+    results = campaign.run(function, space, theta, folder, workers=workers)
     if results.failed:
         raise SystemExit(str(results))
     return results
@@ -27,17 +41,73 @@ def coyote_runs(folder, workers=1):
     return _run(CambSimulator(COYOTE_K, COYOTE_Z), coyote.SPACE, theta, folder / "coyote", workers)
 
 
+def coyote_edge_runs(folder, workers=1):
+    """Further tests, at the default w_0 and at corners."""
+    theta = shipping.defaults_and_corners(coyote.SPACE)
+    function = CambSimulator(COYOTE_K, COYOTE_Z)
+    return _run(function, coyote.SPACE, theta, folder / "coyote-edges", workers)
+
+
+def _recast(transfer, **settings):
+    """The same solution of the Boltzmann equations, read out with other settings."""
+    changed = dataclasses.replace(transfer.simulator, **settings)
+    return dataclasses.replace(transfer, simulator=changed)
+
+
 def _linear_spectra(params):
     _, k, z, _ = tables.read()
-    total = CambSimulator(k, z).transfer(params)
-    cold = dataclasses.replace(total, simulator=CambSimulator(k, z, matter="cold"))
-    spectra = [part.spectra(params["n_s"], params["sigma_8"]) for part in (total, cold)]
-    return {"tot": spectra[0]["linear"], "cb": spectra[1]["linear"], "A_s": spectra[0]["A_s"]}
+    transfer = CambSimulator(k, z, "linear").transfer(params)
+    total = transfer.spectra(params["n_s"], params["sigma_8"])
+    cold = _recast(transfer, matter="cold").spectra(params["n_s"], params["sigma_8"])
+    by_tilt = [transfer.spectra(n_s, params["sigma_8"])["A_s"] for n_s in TILTS]
+    return {
+        "tot": total["linear"],
+        "cb": cold["linear"],
+        "A_s": total["A_s"],
+        "A_s_by_tilt": np.array(by_tilt),
+    }
 
 
 def mira_titan_linear_runs(folder, workers=1):
-    """Linear spectra on Mira-Titan's design and further points, and then at random tests."""
-    extra = np.random.default_rng(0).beta(0.8, 0.8, (LINEAR_EXTRA, len(tables.SPACE.names)))
-    tests = tables.SPACE.sample(LINEAR_TESTS, seed=2023)
-    theta = np.r_[tables.read()[0], tables.SPACE.from_unit(extra), tests]
+    """Linear spectra on Mira-Titan's design, between its points and on the domain's faces."""
+    rng = np.random.default_rng(0)
+    dimensions = len(tables.SPACE.names)
+    between = rng.beta(0.8, 0.8, (LINEAR_EXTRA, dimensions))
+    faces = rng.uniform(-1, 2, (LINEAR_EDGES, dimensions)).clip(0, 1)
+    between[:, -1] **= 2  # free streaming changes fastest at low mass
+    theta = np.r_[tables.read()[0], tables.SPACE.from_unit(np.r_[between, faces])]
     return _run(_linear_spectra, tables.SPACE, theta, folder / "mira-titan-linear", workers)
+
+
+def mira_titan_linear_tests(folder, workers=1):
+    """The same at random points, at the defaults and at corners, which no fit sees."""
+    random = tables.SPACE.sample(RANDOM_TESTS, seed=2023)
+    theta = np.r_[random, shipping.defaults_and_corners(tables.SPACE)]
+    return _run(_linear_spectra, tables.SPACE, theta, folder / "mira-titan-tests", workers)
+
+
+def _wide_spectra(params):
+    transfer = CambSimulator(TAIL_K, TAIL_Z, "hmcode").transfer(params)
+    primordial = params["n_s"], params["sigma_8"]
+    total = transfer.spectra(*primordial)
+    cold = _recast(transfer, matter="cold").spectra(*primordial)
+    return {
+        "linear": total["linear"],
+        "hmcode": total["power"],
+        "cold_linear": cold["linear"],
+        "cold_hmcode": cold["power"],
+        "halofit": _recast(transfer, recipe="halofit").spectra(*primordial)["power"],
+        "feedback": transfer.spectra(*primordial, log10_T_agn=params["log10_T_agn"])["power"],
+    }
+
+
+def tail_runs(folder, workers=1):
+    """Spectra far beyond any model's k and z, over the domains of `camb` and `mira-titan`."""
+    heating = {"log10_T_agn": camb_runs.SPACE.limits["log10_T_agn"]}
+    spaces = {"camb": camb_runs.SPACE, "mira-titan": Space(tables.SPACE.limits | heating)}
+    results = []
+    for name, space in spaces.items():
+        unit = qmc.LatinHypercube(len(space.names), seed=0).random(TAIL_RUNS[name])
+        theta = space.from_unit(camb_runs.toward_edges(unit))
+        results.append(_run(_wide_spectra, space, theta, folder / f"tails-{name}", workers))
+    return results

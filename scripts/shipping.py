@@ -9,10 +9,16 @@ import numpy as np
 
 import jaxemu
 from jaxemu.basis import Basis
+from jaxemu.cosmo.parameters import DEFAULTS
+from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA
 from jaxemu.io.stored import Info
 from jaxemu.loading import SHIPPED
 
 TAIL_MODES = 12
+PLANCK = {"omega_m": 0.143, "omega_b": 0.0224, "sigma_8": 0.8, "h": 0.674, "n_s": 0.965}
+MINIMAL_OMEGA_NU = 0.06 / NEUTRINO_EV_PER_OMEGA
+DEFAULT_TESTS = 6
+CORNER_TESTS = 12
 CAMB_CREDIT = "CAMB: Lewis, Challinor & Lasenby (2000), ApJ 538, 473"
 
 
@@ -22,6 +28,22 @@ def options(description):
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=SHIPPED, help="the folder to write to")
     return parser.parse_args()
+
+
+def defaults_and_corners(space):
+    """Test points that random ones never hit, though users and samplers do.
+
+    They are Planck's cosmology with no and with minimal neutrino mass, random points with the
+    defaults of w_0, w_a and omega_nu, and corners of the domain.
+    """
+    points = space.sample(DEFAULT_TESTS + 2, seed=7)
+    for name, column in zip(space.names, points.T, strict=True):
+        column[:2] = PLANCK.get(name, column[0])
+        column[:] = DEFAULTS.get(name, column)
+        if name == "omega_nu":
+            column[1] = MINIMAL_OMEGA_NU
+    corners = np.random.default_rng(7).permutation(space.corners())[:CORNER_TESTS]
+    return np.r_[points, corners]
 
 
 def summary(mean, std, truth):

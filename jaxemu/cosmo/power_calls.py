@@ -138,5 +138,8 @@ def _prediction(
     model: "PowerFunction", row: Array, k: Array, z: Array, request: Request
 ) -> Prediction:
     query = _query(model, row, k, z, request)
-    spreads = [term.spread(query, model.tails is not None) for term in _terms(model, request)]
+    terms = _terms(model, request)
+    spreads = [term.spread(query, model.tails is not None) for term in terms]
+    if model.tails:
+        spreads += [term.tail_error(query, model.parameters) for term in terms]
     return combined(spreads).around(_value(model, row, k, z, request), relative=True)

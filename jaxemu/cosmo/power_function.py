@@ -118,7 +118,10 @@ class PowerFunction(Model):
         return FixedGrid(self.parameters, function, (k, z), units, self.spare_names(linear))
 
     def extended(self) -> Self:
-        """The same inside the trained range, and continued for any k and for z to 1500."""
+        """The same inside the trained range, and continued for any k and for z to 1500.
+
+        The error of `predict` grows with the distance beyond that range.
+        """
         if self.terms[0].role != "baryons":
             self.parameters.require(("omega_m", "omega_b", "h", "n_s"), "Extending a spectrum")
             if not self.parameters.knows("A_s"):

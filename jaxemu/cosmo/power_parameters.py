@@ -92,6 +92,13 @@ class PowerParameters(Stored, kind="power-parameters"):
         """Whether the quantity `name` follows from the parameters."""
         return name in self.values(self.space.bounds[:, 0])
 
+    def has_more_than_cosmology(self, inputs: Collection[str]) -> bool:
+        """Whether emulators of these `inputs` may hold feedback, or other physics."""
+        standard = dict(self.names)
+        varied = [standard.get(name, name) for name in self.space.names if name in inputs]
+        held = [standard.get(name, name) for name, _ in self.fixed]
+        return "log10_T_agn" in varied + held or any(name not in MEANINGS for name in varied)
+
     def require(self, names: Collection[str], purpose: str) -> None:
         """Raise ValueError unless each of `names` follows from the parameters."""
         values = self.values(self.space.bounds[:, 0])

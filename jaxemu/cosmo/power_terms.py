@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu.cosmo.power_parameters import PowerParameters
+from jaxemu.cosmo.tail_error import tail_spread
 from jaxemu.cosmo.tails import K_LIMITS, LN_K_REACH, TIME_REACH, Z_LIMITS, Tails, come_to_rest
 from jaxemu.io.stored import Stored
 from jaxemu.space import Space
 from jaxemu.surface import Spread, Surface, Values
 
 UNITS = ("1/Mpc", "h/Mpc")
+TYPICAL_H = 0.7
 # Relative; it keeps an edge inside after rounding to float32 and a change of units.
 _SLACK = 1e-6
 
@@ -65,9 +68,23 @@ class Term(Stored, kind="power-term"):
         return value * self._guard(query, K_LIMITS, Z_LIMITS)
 
     def spread(self, query: Query, extended: bool) -> Spread:
-        """The error of the term; in the tails, that of the nearest edge."""
+        """The emulators' error; in the tails, that of the nearest edge."""
         moving = query.units != self.units or len(query.k) > 1
         return self.surface.spread(query.values, *self._coordinates(query, extended), moving)
+
+    def tail_error(self, query: Query, parameters: PowerParameters) -> Spread:
+        """The error that the tails add, which is zero inside the range."""
+        kind = self.role
+        if kind == "nonlinear":
+            inputs = {name for layer in self.surface.layers for name in layer.space.names}
+            kind = "hydro" if parameters.has_more_than_cosmology(inputs) else "gravity"
+        # The distance from an edge is exact in the term's own units; its place need not be.
+        shift = np.log(TYPICAL_H) if self.units == "h/Mpc" else 0.0
+        time, ln_k = self._coordinates(query)
+        time_limits = tuple(np.log1p(self.z_range).tolist())
+        k_limits = tuple((np.log(self.k_range) + shift).tolist())
+        w_early = query.values["w_early"]
+        return tail_spread(kind, (time_limits, k_limits), time, ln_k + shift, w_early)
 
     def at(self, k: np.ndarray, z: np.ndarray, units: str) -> "Term":
         """The same term, faster, for these points alone. What lies in a tail stays general."""

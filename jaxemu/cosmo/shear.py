@@ -174,7 +174,7 @@ class ShearVector(Stored):
         return call(shear_calls.data_vector, self, *self._stack(params), *_transform(self.edges))
 
     def predict(self, params: Parameters) -> Prediction:
-        """The vector, and the spectrum's emulation error carried through to it as `modes`."""
+        """The vector, and the error of the spectrum and its tails carried through as `modes`."""
         point = self._stack(params)
         return predict_rows(shear_calls.prediction, self, *point, *_transform(self.edges))
 

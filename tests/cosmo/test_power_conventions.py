@@ -157,7 +157,7 @@ def test_tails_have_a_finite_gradient_and_an_error_bar(pk):
     gradient = jax.jit(jax.grad(lambda theta: jnp.log(wide.along(theta, k, z)).sum()))
     assert np.isfinite(gradient(pk.stack(POINT))).all()
     p = wide.predict_along(POINT, k, z)
-    assert ((p.std / p.mean > 1e-4) & (p.std / p.mean < 0.1)).all()
+    assert np.isfinite(p.std).all() and (p.std > 0.01 * p.mean)[:, [0, -1]].all()
 
 
 @pytest.mark.parametrize(("name", "units"), [("mira-titan", "h/Mpc"), ("camb", "1/Mpc")])
