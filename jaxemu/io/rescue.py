@@ -1,10 +1,12 @@
-"""Saving a result that was slow to make, so that neither Ctrl-C nor a full disk loses it."""
+"""Saving a result that was slow to make, so that neither a signal nor a full disk loses it."""
 
 import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from jaxemu.io.termination import orderly_termination
 
 # The temporary folder may share the full disk; the second is in memory.
 SPARE_PLACES = (None, "/dev/shm")
@@ -13,8 +15,8 @@ _NO_SPARE = "The temporary folder could not take it either."
 
 def save_or_rescue(save: Callable[[Path], None], path: Path) -> None:
     """`save(path)`. If that fails, the result goes to a spare place, which the OSError names."""
-    # Ctrl-C stops only the main thread, which then waits here for the other.
-    with ThreadPoolExecutor(1) as thread:
+    # Ctrl-C or SIGTERM stops only the main thread, which then waits here for the other.
+    with orderly_termination(), ThreadPoolExecutor(1) as thread:
         thread.submit(_save, save, path).result()
 
 
