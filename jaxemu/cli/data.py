@@ -96,8 +96,9 @@ class Data(abc.ABC):
             return names
         if usual := [name for name in _USUAL_OUTPUTS if name in names]:
             return usual[:1]
+        held = listing([name or "''" for name in self.names])
         raise ValueError(
-            f"{self.source} holds {listing(self.names) or 'nothing but the parameters'}. "
+            f"{self.source} holds {held or 'nothing but the parameters'}. "
             "Name the output to use with --output."
         )
 

@@ -62,18 +62,22 @@ def target_of(
 
 def _as_fitted(model: Any, name: str) -> tuple[str, dict[str, np.ndarray], dict[int, str]]:
     """The output's name, axes and places, as far as the files of the fit gave them."""
+    if name != "output":  # a covariance's rows and columns are numbered
+        return name, {}, {}
     record = Record.of(model.info)
+    known: list[tuple[str, Any, list[Any]]] = list(record.coordinates)
+    if len(record.outputs) > 1:
+        known.insert(0, (_NAMES, -len(model.shape), record.outputs))
+    elif record.outputs not in ([], [""], ["0"], ["std"]):
+        name = record.outputs[0]
+    sizes: dict[int | None, int] = dict(enumerate(model.shape, -len(model.shape)))
     axes = {}
     places = {}
-    if len(record.outputs) > 1:
-        axes[_NAMES] = np.array(record.outputs)
-        places[-len(model.shape)] = _NAMES
-    elif name == "output" and record.outputs not in ([], [""], ["std"]):
-        name = record.outputs[0]
-    for coordinate in record.coordinates:
-        if coordinate.name not in (name, "std") and coordinate.axis not in places:
-            axes[coordinate.name or "x"] = np.array(coordinate.values)
-            places[coordinate.axis] = coordinate.name or "x"
+    for own, axis, values in known:
+        # A model that was mapped to another shape has lost its coordinates.
+        if sizes.pop(axis, None) == len(values) and own not in (name, "std"):
+            axes[own or "x"] = np.array(values)
+            places[axis] = own or "x"
     return name, axes, places
 
 

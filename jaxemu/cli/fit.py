@@ -23,6 +23,7 @@ from jaxemu.cli.common import (
 
 if TYPE_CHECKING:
     from jaxemu.cli.data import Data
+    from jaxemu.space import Space
 
 Kind = Literal["plain", "power", "covariance", "realizations"]
 
@@ -139,6 +140,7 @@ def fit(
         if names == ["power"] and "linear" in runs.names:
             options["linear"] = selection.of(runs, ["linear"])
         options["names"] = parse_pairs(rename or [], "--rename YOURS=STANDARD")
+        _refuse_unstated(record["unused"], space, options)
         model = fit_power(space, runs.theta, *selection.axes(runs), selection.of(runs), **options)
     else:
         from jaxemu.covariance import fit_covariance
@@ -168,6 +170,21 @@ def _refuse_unused(kind: Kind, kinds: tuple[Kind, ...], options: dict[str, Any])
     for option, value in options.items():
         if kind not in kinds and value is not None and value is not False:
             raise ValueError(f"--{option} goes with --kind {' or '.join(kinds)}, not {kind}.")
+
+
+def _refuse_unstated(unused: dict[str, Any], space: "Space", options: dict[str, Any]) -> None:
+    """A spectrum holds w_0, w_a and the neutrinos at defaults, which the design must not deny."""
+    from jaxemu.cosmo.parameters import DEFAULTS
+    from jaxemu.cosmo.power_parameters import MEANINGS
+
+    stated = [options["names"].get(name, name) for name in (*space.names, *options["fixed"])]
+    assumed = set(DEFAULTS) - set(map(MEANINGS.get, stated))
+    for name, value in unused.items():
+        if (meaning := MEANINGS.get(name, "")) in assumed and value != DEFAULTS[meaning]:
+            raise ValueError(
+                f"The design gives {name}, but the ranges do not, so the model would take "
+                f"{meaning} = {DEFAULTS[meaning]:g}. Give {name} a range or a fixed value."
+            )
 
 
 def _held(varied: tuple[str, ...], fixed: dict[str, Any], runs: "Data") -> dict[str, Any]:

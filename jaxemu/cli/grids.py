@@ -14,10 +14,13 @@ Arrays = Sequence[np.ndarray]  # one for each run
 
 
 class Coordinate(NamedTuple):
-    """The values along one axis of a run's output, counted from the last, which is -1."""
+    """The values along an axis of a run's output. The last axis is -1.
+
+    `axis` is None for the edges of bins, for an axis's second coordinate, and where two fit.
+    """
 
     name: str
-    axis: int
+    axis: int | None
     values: list[float]
 
 
@@ -45,29 +48,30 @@ def common_grid(
         name
         for name, values in shared.items()
         if (is_coordinate(name) or name == by_place)
-        and _is_monotonic(np.squeeze(values))
+        and (_is_monotonic(np.squeeze(values)) or (is_coordinate(name) and _repeats(values)))
         and not _only_counts(name, values)
     ]
-    found = on_axes({name: shared[name] for name in sure}, shapes[0])
-    placed = {coordinate.axis for coordinate in found}
-    open_axes = [axis for axis in range(-len(shapes[0]), 0) if axis not in placed]
+    # A common coordinate accounts for the axes of its length, as edges or as centres.
+    sizes = {shared[name].size for name in sure if not _repeats(shared[name])}
+    open_axes = [
+        axis for axis, size in enumerate(shapes[0]) if size not in sizes and size + 1 not in sizes
+    ]
     open_shapes = [tuple(shape[axis] for axis in open_axes) for shape in shapes]
-    has_edges = len(shapes[0]) == 1 and any(shared[name].size > shapes[0][0] for name in sure)
     for name in suspects:
-        if not has_edges and _lies_along(along[name], open_shapes):
+        is_second_axis = len(sure) < len(shapes[0]) and is_coordinate(name)
+        if is_second_axis or _lies_along(along[name], open_shapes):
             advice = "If it is no coordinate, pass --coordinate none."
             same_in_each_run(name, along[name], runs, advice)
-    return found
+    return on_axes({name: shared[name] for name in sure}, shapes[0])
 
 
 def on_axes(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> list[Coordinate]:
     """Give each axis an array of its length, unless that could as well be another axis's."""
-    found = []
-    for axis in range(-len(shape), 0):
-        names = [name for name, values in arrays.items() if values.size == shape[axis]]
-        if names and shape.count(shape[axis]) == 1:
-            found.append(Coordinate(names[0], axis, arrays[names[0]].ravel().tolist()))
-    return found
+    free = {size: axis for axis, size in enumerate(shape, -len(shape)) if shape.count(size) == 1}
+    return [
+        Coordinate(name, free.pop(values.size, None), values.ravel().tolist())
+        for name, values in arrays.items()
+    ]
 
 
 def differing_run(arrays: Arrays, tolerance: float = _SAME) -> int | None:
@@ -123,7 +127,8 @@ def _looks_like_a_grid(name: str, arrays: Arrays, outputs: Sequence[str], is_fir
     if is_coordinate(name):
         is_shuffled = differing_run([np.sort(array, axis=None) for array in arrays]) is None
         return is_shuffled or all(map(_has_an_ordered_axis, arrays)) or all(map(_repeats, arrays))
-    if stem(name) in map(stem, outputs) or not all(map(_is_monotonic, arrays)):
+    is_kin = stem(name) and stem(name) in map(stem, outputs)
+    if is_kin or not all(map(_is_monotonic, arrays)):
         return False
     rises = all(array[0] < array[-1] for array in arrays)
     return rises and (is_first or all(map(_is_even, arrays)))

@@ -72,18 +72,18 @@ def _outputs(data: Data, patterns: list[str], trained: list[str]) -> list[str]:
 def _require_training_grid(data: Data, outputs: list[str], record: Record) -> None:
     if record.coordinate_option == "none":
         return
-    named = [own for own in record.coordinates if own.name in data.names]
-    found = {own.axis: (own.name, np.ravel(data.shared(own.name))) for own in named}
-    if not named or len(named) < len(record.coordinates):
-        found = {
-            own.axis: (own.name, np.array(own.values)) for own in data.coordinates(outputs)
-        } | found
+    all_named = record.coordinates and all(own.name in data.names for own in record.coordinates)
+    found = [] if all_named else data.coordinates(outputs)
+    by_axis = {own.axis: own for own in found if own.axis is not None}
     for trained in record.coordinates:
-        if trained.axis not in found:
+        if trained.name in data.names:
+            values = np.ravel(data.shared(trained.name))
+        elif trained.axis in by_axis:
+            values = np.array(by_axis[trained.axis].values)
+        else:
             continue
-        name, values = found[trained.axis]
         if differing_run([np.array(trained.values), values]) is not None:
             raise ValueError(
-                f"The runs in {data.source} have other {name} than the training runs: "
+                f"The runs in {data.source} have other {trained.name} than the training runs: "
                 f"{difference(values, np.array(trained.values))}. Put all runs on one grid."
             )

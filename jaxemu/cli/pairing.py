@@ -14,6 +14,7 @@ from jaxemu.io.column_names import NAMED_INDEX, UNNAMED_INDEX, label_rank
 from jaxemu.io.tables import Table
 
 _AGREEMENT = 1e-3  # of a column's range, which allows for rounding in one of two copies
+_LEAST_MISFIT = 1e-6  # of an output's variance, so that rounding decides nothing
 _DECISIVE_ODDS = 1000.0
 _FEWEST_TO_NOTICE = 5  # fewer whole numbers can run from 1 to n by chance
 
@@ -83,8 +84,10 @@ def matching_rows(
         if not indices or (len(indices) == 2 and first.are_in_order and second.are_in_order):
             return _rows_by_label(first.numbers, second.numbers, outputs.path)
     if not all(name in outputs for name in parameters):  # or else they confirm the order
-        _require_order(design, first, outputs.path, parameters)
-        _require_order(outputs, second, design.path, parameters)
+        _require_order(design, first, count, outputs.path, parameters)
+        _require_order(outputs, second, count, design.path, parameters)
+        if first and second and len(second.numbers) == count:
+            _require_same_gaps(first, second, outputs.path)
     if second and len(second.numbers) < count:
         in_row_order = first is None or first.numbers == [*range(count)]
         if not (in_row_order and 0 in second.numbers):
@@ -132,7 +135,7 @@ class FileNumbers:
         rows = [*range(count)]
         labels = run_numbers(design, parameters)
         if labels is None or (labels.is_row_index and labels.numbers == rows):
-            _require_order(design, None, Path(pattern), parameters)
+            _require_order(design, None, count, Path(pattern), parameters)
             labels = None
         self._column = labels.column if labels else None
         self.numbers = labels.numbers if labels else rows
@@ -255,12 +258,12 @@ def _rows_by_label(
 
 
 def _require_order(
-    table: Table, labels: Labels | None, other: Path, parameters: Sequence[str]
+    table: Table, labels: Labels | None, count: int, other: Path, parameters: Sequence[str]
 ) -> None:
     """Rows can be paired by position only if nothing shows that they have been moved."""
     if labels and not labels.are_in_order:
         column = _called(labels.column)
-    elif labels or not (column := _unnamed_numbers(table, parameters)):
+    elif labels or not (column := _unnamed_numbers(table, count, parameters)):
         return
     raise ValueError(
         f"The runs in {table.path} are not in order, to judge by {column}, and {other} has nothing "
@@ -268,14 +271,23 @@ def _require_order(
     )
 
 
-def _unnamed_numbers(table: Table, parameters: Sequence[str]) -> str:
+def _require_same_gaps(ours: Labels, theirs: Labels, source: Path) -> None:
+    """Run numbers and an index of rows may start anywhere, but must skip the same runs."""
+    if np.ptp(np.subtract(ours.numbers, theirs.numbers)):
+        raise ValueError(
+            f"{source} and the design seem to lack different runs. "
+            "Number the runs of both in a column called run."
+        )
+
+
+def _unnamed_numbers(table: Table, count: int, parameters: Sequence[str]) -> str:
     """A column that holds 0 to n - 1, or 1 to n, out of order: run numbers under another name."""
     if table.is_unnamed:
         values = table[""]
         columns = {_called(""): values[:, 0]} if values.ndim == 2 else {}
     else:
         names = [name for name in table.others(parameters) if len(table.shape(name)) == 1]
-        whole = [name for name in names if (table.glimpse(name) % 1 == 0).all()]
+        whole = [name for name in names if _could_count(table.glimpse(name), count)]
         columns = {_called(name): table[name] for name in whole}
     for name, column in columns.items():
         counted = column - column.min(initial=1)
@@ -283,6 +295,11 @@ def _unnamed_numbers(table: Table, parameters: Sequence[str]) -> str:
         if is_numbering and len(column) >= _FEWEST_TO_NOTICE and (np.diff(column) < 0).any():
             return name
     return ""
+
+
+def _could_count(values: np.ndarray, count: int) -> bool:
+    """A quick look, which spares reading the columns that cannot be run numbers."""
+    return len(set(values)) == len(values) and set(values) <= set(range(count + 1))
 
 
 def _log_odds(
@@ -303,6 +320,6 @@ def _log_odds(
     def log_misfit(design: np.ndarray) -> np.ndarray:
         terms = np.c_[np.ones(len(design)), design]
         residuals = y - terms @ np.linalg.lstsq(terms, y)[0]
-        return np.log((residuals**2).mean(axis=0) + _AGREEMENT**2)
+        return np.log((residuals**2).mean(axis=0) + _LEAST_MISFIT)
 
     return freedom / 2 * float(np.mean(log_misfit(theirs) - log_misfit(ours))) if y.size else 0.0

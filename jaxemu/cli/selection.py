@@ -1,6 +1,5 @@
 """Which arrays a model was fitted to. The model keeps this, to read a test set alike."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -52,10 +51,15 @@ class Selection(NamedTuple):
         """Wavenumbers and redshifts that were typed must be those that the files hold."""
         k, z = self._all_axes(data)
         if _is_numeric(str(self.k)):
-            data.coordinates(self.outputs)
-            _require_listed(data, is_wavenumber, "--k", k, np.tile(k, len(z)))
+            grid = data.coordinates(self.outputs)
+            listed = {own.name: np.array(own.values) for own in grid if is_wavenumber(own.name)}
+            _require_listed("--k", [k, np.tile(k, len(z))], listed, data.source, offset=0)
         if _is_numeric(str(self.z)):
-            _require_listed(data, is_redshift, "--z", z, np.repeat(z, len(k)))
+            names = [name for name in data.names if is_redshift(name) and name not in self.outputs]
+            listed = {name: data.shared(name) for name in names}
+            if len(z) == 1:  # a column may repeat it
+                listed = {name: np.unique(values) for name, values in listed.items()}
+            _require_listed("--z", [z, np.repeat(z, len(k))], listed, data.source, offset=1)
 
     def noise(self, data: Data, given: str) -> float | np.ndarray:
         return float(given) if _is_numeric(given) else self.of(data, data.choose([given]))
@@ -78,26 +82,25 @@ def _axis(data: Data, given: str, option: str) -> np.ndarray:
 
 
 def _require_listed(
-    data: Data, is_axis: Callable[[str], bool], option: str, *forms: np.ndarray
+    option: str, forms: list[np.ndarray], listed: dict[str, np.ndarray], source: str, offset: int
 ) -> None:
-    """`forms` are the typed axis itself, and as a column beside every value of the spectra."""
-    complaints = []
-    for name in filter(is_axis, data.names):
-        try:
-            listed = np.ravel(data.shared(name))
-        except ValueError as error:
-            complaints.append(str(error))
-            continue
-        if len(forms[0]) == 1:  # a column may repeat it
-            listed = np.unique(listed)
-        if any(differing_run([form, listed], _TYPED) is None for form in forms):
-            return
-        complaints.append(
-            f"{option} differs from {name} in {data.source}: {difference(forms[0], listed)}. "
+    """One of the `listed` arrays of the right size must be the typed axis.
+
+    `forms` are that axis itself, and as a column beside every value of the spectra.
+    Both get `offset` added, so that redshifts are compared as 1 + z.
+    """
+    pairs = [
+        (name, form, values.ravel())
+        for name, values in listed.items()
+        for form in forms
+        if values.size == form.size
+    ]
+    if pairs and all(differing_run([a + offset, b + offset], _TYPED) for _, a, b in pairs):
+        name, typed, values = pairs[0]
+        raise ValueError(
+            f"{option} differs from {name} in {source}: {difference(typed, values)}. "
             f"Pass {option} {name}."
         )
-    if complaints:
-        raise ValueError(complaints[0])
 
 
 def _is_numeric(text: str) -> bool:

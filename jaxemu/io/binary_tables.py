@@ -162,7 +162,9 @@ def _masked(hdu: Any, column: Any) -> np.ndarray:
 def _ecsv(path: Path) -> Iterator[Entry]:
     from astropy.table import Table
 
-    table = Table.read(path.read_text("utf-8-sig").splitlines(), format="ascii.ecsv")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* did not parse as unit")  # its text is all we need
+        table = Table.read(path.read_text("utf-8-sig").splitlines(), format="ascii.ecsv")
     for name, column in table.columns.items():
         remarks = _as_lines({name: column.info.description, **table.meta})
         yield _held(name, column, column.info.unit, remarks)

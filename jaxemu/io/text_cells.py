@@ -12,7 +12,10 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.'\s]\d{3})+([.,]\d+)?")
 _SPREADSHEET_ERROR = re.compile(r"\s*#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+[,;\t] *[-.\d])")
 _REMARK = re.compile(r'(?<=\d) +#[^"]*$')
 _LONG_EXPONENT = re.compile(r"\s*([-+]?\d?\.\d+)([-+]\d{3})\s*")  # Fortran drops its E
-_DAMAGED = re.compile(r"[-+*.\dED]*(\.\d|\d\.|\*\*\*)[-+*.\dED]*|n/?a|null|none", re.IGNORECASE)
+_FORTRAN = r"(?:[-+*.\dED]|NaN|Infinity)*"
+_DAMAGED = re.compile(
+    rf"{_FORTRAN}(\.\d|\d\.|\*\*\*){_FORTRAN}|-?\d+-\d+|n/?a|null|none", re.IGNORECASE
+)
 _QUOTED = re.compile(r'"[^"]*"')
 
 

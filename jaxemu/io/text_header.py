@@ -76,6 +76,7 @@ def find_header(lines: Sequence[Line], delimiter: str, expected: Collection[str]
     data = [cells for _, cells in rows[start:] or rows[-1:]]
     width = _usual([len(_without_empty_tail(cells)) for cells in data])
     widths = range(width, max(width, _usual([len(cells) for cells in data])) + 1)
+    texts = dict(lines)
     above = [line for line in lines if line[0] < first]
     if not above and _numbers_its_columns(data, delimiter, first):
         return Header(first, None, len(data[0]))
@@ -93,6 +94,7 @@ def find_header(lines: Sequence[Line], delimiter: str, expected: Collection[str]
             not reading.has_own_delimiter,
             not any(map(is_numeric, " ".join(names).split())),
             any(map(is_coordinate_symbol, names[:1])),
+            not is_comment(texts[reading.line]),
             reading.line,
         )
 
@@ -100,13 +102,14 @@ def find_header(lines: Sequence[Line], delimiter: str, expected: Collection[str]
     best = max(readings, key=rank, default=_Reading(0, []))
     fits = len(best.names) in widths and all(best.names[1:])
     if not fits and start and (short := _names_above_row_names(rows[start - 1], data)):
-        quoted = dict(lines)[first].lstrip().startswith('"')
-        if quoted or (known(short) and _counts_from_one(data)):
+        quoted = texts[first].lstrip().startswith('"')
+        if quoted or (known(short) and _could_number_rows(data)):
             return Header(rows[start - 1][0], ["", *short], width, has_row_names=True)
-        if _counts_from_one(data):
+        if _could_number_rows(data) and short != [str(len(data))]:
             raise AmbiguousTableError(
                 f"line {rows[start - 1][0]}: this may be a title, or a header that passes over "
-                "the row numbers. Name every column; in R, write with row.names = FALSE."
+                "the row numbers. Name every column, "
+                "or write with R's row.names = FALSE or pandas' index=False."
             )
     if not (fits or known(best.names)):
         return Header(first - 1, None, width)
@@ -129,8 +132,7 @@ def _first_data_row(rows: Sequence[_Row], expected: Collection[str]) -> int:
             break
         start -= 1
     top = [cells for _, cells in rows[start : start + 2]]
-    is_header = len(top) == 2 and not _is_damaged_row(top[0])
-    return start + (is_header and _names_by_numbers(top[0], top[1], expected))
+    return start + (len(top) == 2 and _names_by_numbers(top[0], top[1], expected))
 
 
 def _is_damaged_row(cells: list[str]) -> bool:
@@ -179,9 +181,10 @@ def _counts_from_zero(cells: list[str]) -> bool:
     return all(cell == str(place) for place, cell in enumerate(cells))
 
 
-def _counts_from_one(data: list[list[str]]) -> bool:
-    """Whether the first column holds 1 to n, in any order."""
-    return {cells[0].strip() for cells in data} == {str(row + 1) for row in range(len(data))}
+def _could_number_rows(data: list[list[str]]) -> bool:
+    """Whether the first column holds 0 to n - 1 or 1 to n, in any order."""
+    cells = {row[0].strip() for row in data}
+    return any(cells == {str(first + row) for row in range(len(data))} for first in (0, 1))
 
 
 def _readings(line: Line, delimiter: str, width: int) -> Iterator[_Reading]:

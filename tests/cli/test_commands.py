@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import io
 import json
 import re
@@ -16,6 +17,7 @@ import pytest
 import jaxemu
 from jaxemu.cli import main
 from jaxemu.cosmo import CambSimulator
+from jaxemu.io.stored import Info
 from jaxemu.io.table_writers import write_table
 from jaxemu.io.tables import Table, read_design
 
@@ -226,6 +228,19 @@ def test_spectra_in_cambs_own_layout_are_read_in_its_units(tmp_path, monkeypatch
     np.testing.assert_allclose(np.load("p.npz")["power"], power(tilts, 0.3), rtol=1e-3)
     said = command("validate model.npz --test test_{run}.dat --design design.csv --k k", 1).err
     assert "have k in 1/Mpc, but the model was fitted in h/Mpc" in said
+
+    write_table("design.csv", {"n_s": tilts, "m_nu": np.full(6, 0.06)})
+    assert "would take omega_nu = 0" in command(f"{fit} -o new.npz", status=1).err
+
+
+def test_a_column_of_the_design_never_hides_a_parameter_with_a_default(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    coyote = jaxemu.load("coyote")
+    record = Info(coyote.info, data={"unused": {"w0": None}})
+    dataclasses.replace(coyote, info=record).save("model.npz")
+    write_table("t.csv", {"sigma_8": np.array([0.8]), "w0": np.array([-0.9])})
+    line = "predict model.npz --table t.csv omega_m=0.14 omega_b=0.022 n_s=0.96 --k 0.1"
+    assert "'w0'" in command(line, status=1).err
 
 
 @pytest.mark.parametrize("mishap", ["folder is now a file", "name is now taken"])

@@ -104,6 +104,7 @@ def test_two_tables_are_paired_by_their_runs(tables):
         ((ROWS, RUN, MIXED, {"case": from_one}), "to judge by the column 'case'"),
         ((ROWS, {"tag": word}, MIXED, {"tag": word}), "'tag' in different orders"),
         ((ROWS, {"run": from_one}, ROWS, RUN), "Number them alike"),
+        ((np.delete(ROWS, 2), RUN, np.delete(ROWS, 5), {"": int}), "lack different runs"),
         ((ROWS, {}, ROWS[1:], RUN), "unclear which are missing"),
         ((ROWS, {"id": int, "sim": from_one}, ROWS, RUN), "numbers its runs in two ways"),
         ((ROWS, RUN | {"id": int}, MIXED, RUN | {"id": "position"}), "differently"),
@@ -195,6 +196,7 @@ def test_runs_on_different_grids_are_refused_in_every_form(form):
         (lambda a: {"bin": np.arange(5), "log10M": a + X}, "log10M"),
         (lambda a: {"modes": X**3, "k": X / a}, "k"),
         (lambda a: {"pitch": a * np.array([1, 2, 5, 6, 9])}, "pitch"),
+        (lambda a: {"": a * X}, "first columns"),
         (lambda a: {"edges": a * np.arange(6)}, "edges"),
         (lambda a: {"x": X[::-1] if a < 1.5 else X}, "x"),
     ],
@@ -202,6 +204,19 @@ def test_runs_on_different_grids_are_refused_in_every_form(form):
 def test_a_grid_is_known_by_its_name_or_its_place(arrays, name):
     data = saved_runs("npz", lambda a: arrays(a) | {"y": X**-a})
     with pytest.raises(ValueError, match=f"have different {name}"):
+        data.coordinates(["y"])
+
+
+def test_each_coordinate_of_a_long_table_must_be_common():
+    z = np.repeat([0, 1], 5)
+    data = saved_runs("csv", lambda a: {"z": z, "k": np.tile(a * X, 2), "y": a + z})
+    with pytest.raises(ValueError, match="have different k"):
+        data.coordinates(["y"])
+
+
+def test_each_axis_of_a_square_output_needs_a_common_grid():
+    data = saved_runs("npz", lambda a: {"z": X, "k": a * X, "y": np.outer(X, X**-a)})
+    with pytest.raises(ValueError, match="have different k"):
         data.coordinates(["y"])
 
 
@@ -231,6 +246,14 @@ def test_typed_wavenumbers_must_be_those_in_the_files():
     for k, z in (("1:20:5", "0"), ("10:1:5", "0"), ("k", "0.5")):
         with pytest.raises(ValueError, match="differs from"):
             Selection(["P"], k, z).require_one_grid(data)
+
+
+def test_typed_axes_are_compared_with_a_long_table_and_with_nothing_else():
+    z = np.repeat([1e-16, 1], 5)
+    data = saved_runs("npz", lambda a: {"z": z, "k": np.tile(X, 2), "k_nl": a, "P": a + z})
+    Selection(["P"], "1:10:5", "0,1").require_one_grid(data)
+    with pytest.raises(ValueError, match="--k differs from k"):
+        Selection(["P"], "1:20:5", "0,1").require_one_grid(data)
 
 
 def spectra(header):
