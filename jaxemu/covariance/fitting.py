@@ -9,10 +9,10 @@ from jaxtyping import ArrayLike, Float
 from jaxemu.arguments import require_integer
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.from_matrices import interpolate
-from jaxemu.covariance.from_realizations import select_regression, usable
+from jaxemu.covariance.from_realizations import select_regression
 from jaxemu.covariance.joint import sample_jointly
 from jaxemu.covariance.matrices import checked_matrices
-from jaxemu.covariance.mocks import read_mocks
+from jaxemu.covariance.suite import read_suite
 from jaxemu.fitting import checked_design
 from jaxemu.io.stored import Info
 from jaxemu.space import Parameters, Space
@@ -38,7 +38,8 @@ def fit_covariance(
         theta: The design, (n, d) or a mapping of columns.
         matrices: A noise-free covariance at each design point.
         realizations: In their place, data vectors at each design point: an array, or a list of
-            arrays (r_i, p). There may be far fewer at a point than there are bins.
+            arrays (r_i, p). There may be far fewer at a point than there are bins. Mocks that
+            share a random seed are recognised, and count as one.
         mean: The realizations' true mean at each point. Without it their own mean is used, which
             costs one degree of freedom at each point.
         method: For matrices, "hmc", "map" or "auto", as in `jaxemu.fit`. For realizations, "auto"
@@ -65,12 +66,14 @@ def fit_covariance(
                 raise ValueError("`preset` and `repair` go with `matrices`, not `realizations`.")
             if method not in ("auto", "regression", "hmc"):
                 raise ValueError(f"method must be 'auto', 'regression' or 'hmc'; got {method!r}.")
-            design, mocks = usable(design, read_mocks(realizations, mean, len(design)))
+            suite = read_suite(space, design, realizations, mean)
+            design = checked_design(space, suite.theta)
             estimator = sample_jointly if method == "hmc" else select_regression
-            model, record = estimator(space, checked_design(space, design), mocks, seed, progress)
+            model, record = estimator(space, suite, seed, progress)
             record |= {
                 "source": "realizations",
                 "known_mean": mean is not None,
-                "degrees_of_freedom": int(mocks.counts.sum()),
+                "degrees_of_freedom": round(suite.mocks.counts.sum()),
+                "shared_seeds": suite.seeds is not None,
             }
     return dataclasses.replace(model, info=Info(record, points=len(design), seed=seed))

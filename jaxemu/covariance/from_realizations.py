@@ -7,43 +7,30 @@ from jaxtyping import Float
 
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.folds import Folds
-from jaxemu.covariance.mocks import Mocks
 from jaxemu.covariance.regression import ORDERS, regress
+from jaxemu.covariance.suite import Suite
 from jaxemu.progress import progress
 from jaxemu.space import Space
 
-LEAST_POINTS = 3
-LEAST_FREEDOM = 12
-
-
-def usable(theta: np.ndarray, mocks: Mocks) -> tuple[np.ndarray, Mocks]:
-    """The design points that say something about the covariance; ValueError if too few do."""
-    points = mocks.counts > 0
-    if points.sum() < LEAST_POINTS or mocks.counts.sum() < LEAST_FREEDOM:
-        raise ValueError(
-            f"The fit needs {LEAST_FREEDOM} degrees of freedom over {LEAST_POINTS} design points; "
-            f"these have {mocks.counts.sum():.0f} over {points.sum()}. Without `mean`, each point "
-            "spends one realization on its own mean."
-        )
-    return theta[points], mocks.select(points)
-
 
 def select_regression(
-    space: Space, theta: np.ndarray, mocks: Mocks, seed: int, show_progress: bool
+    space: Space, suite: Suite, seed: int, show_progress: bool
 ) -> tuple[CovarianceEmulator, dict[str, Any]]:
     """The model and its record."""
-    folds, fits = Folds.of(mocks, seed), np.zeros((len(ORDERS), len(theta), 2))
-    steps = (len(folds.masks) + 1) * len(ORDERS)
+    theta, folds = suite.theta, Folds.of(suite, seed)
+    fits = np.zeros((len(ORDERS), len(theta), 2))
+    steps = (len(folds.folds) + 1) * len(ORDERS)
     with progress("Fitting the covariance", steps, show_progress) as tick:
         candidates = []
-        for fit in regress(space, theta, mocks):  # first, since it refuses what cannot be fitted
+        for fit in regress(space, theta, suite.mocks):  # first: it refuses what cannot be fitted
             candidates.append(fit)
             tick(1)
-        for mask in folds.masks:
-            for order, fit in enumerate(regress(space, theta[~mask], folds.mocks.select(~mask))):
-                fits[order, mask] = folds.mocks.select(mask).fit_to(fit.roots(theta[mask]))
+        for training, test in folds.folds:
+            orders = regress(space, theta[training.used], training.select(training.used))
+            for order, fit in enumerate(orders):
+                fits[order, test.used] += test.select(test.used).fit_to(fit.roots(theta[test.used]))
                 tick(1)
-    likelihoods = fits[..., 0].sum(1) / mocks.counts.sum()
+    likelihoods = fits[..., 0].sum(1) / folds.counts.sum()
     best = choose_order(fits[..., 0])
     scores = folds.summary(fits[best])
     scores["log_likelihood_by_order"] = dict(zip(ORDERS, likelihoods, strict=True))

@@ -17,11 +17,12 @@ from scipy.linalg import block_diag
 from jaxemu import linalg
 from jaxemu.covariance import gcd
 from jaxemu.covariance.emulator import CovarianceEmulator
-from jaxemu.covariance.folds import Folds
+from jaxemu.covariance.folds import Fold, Folds
 from jaxemu.covariance.from_matrices import PAPER_VARIANCE_CUT
 from jaxemu.covariance.matrices import invert_root
 from jaxemu.covariance.mocks import Mocks
 from jaxemu.covariance.regression import Regression, regress
+from jaxemu.covariance.suite import Suite
 from jaxemu.covariance.surfaces import JointSurface, prior_root
 from jaxemu.gp import Hyperparameters, hmc
 from jaxemu.gp.estimate import thinned
@@ -53,10 +54,11 @@ class _Problem(NamedTuple):
 
 
 def sample_jointly(
-    space: Space, theta: np.ndarray, mocks: Mocks, seed: int, show_progress: bool
+    space: Space, suite: Suite, seed: int, show_progress: bool
 ) -> tuple[CovarianceEmulator, dict[str, Any]]:
     """The model and its record. Needs float64."""
-    problem = _problem(space, theta, mocks, np.ones(len(theta), bool))
+    theta = suite.theta
+    problem = _problem(space, theta, suite.mocks)
     data, modes = problem.data, len(problem.data.d_vectors)
     mode, objective = _mode(data)
     factor = block_diag(laplace_factor(objective, mode), np.eye(data.pull.size))
@@ -65,11 +67,11 @@ def sample_jointly(
     hyper, alpha = jax.device_get(_of_draws(thinned(chains.draws), data))
     surface = JointSurface(space, problem.mean, problem.vectors, Float64((data.x, hyper, alpha)))
 
-    folds = Folds.of(mocks, seed)
+    folds = Folds.of(suite, seed)
     counts = modes, len(problem.vectors) - modes
     fits = np.zeros((len(theta), 2))
-    for mask in folds.masks:
-        fits[mask] = _score_at_mode(space, theta, folds.mocks, mask, counts)
+    for fold in folds.folds:
+        fits[fold.test.used] += _score_at_mode(space, theta, fold, counts)
     record = {
         "method": "hmc",
         "components": counts,
@@ -80,31 +82,31 @@ def sample_jointly(
 
 
 def _score_at_mode(
-    space: Space, theta: np.ndarray, mocks: Mocks, fold: np.ndarray, counts: tuple[int, int]
+    space: Space, theta: np.ndarray, fold: Fold, counts: tuple[int, int]
 ) -> np.ndarray:
     """The held-out points keep their place, with no data, so that no shape changes."""
-    problem = _problem(space, theta, mocks, ~fold, counts)
+    problem = _problem(space, theta, fold.training, counts)
+    tested = fold.test.used
     (_, amplitudes), _ = _value_and_gradient(
         _padded(_mode(problem.data)[0], problem.data), problem.data
     )
-    components = problem.mean + np.asarray(amplitudes).T[fold] @ problem.vectors
-    return mocks.select(fold).fit_to(gcd.roots_in_frame(problem.regression.root, components))
+    components = problem.mean + np.asarray(amplitudes).T[tested] @ problem.vectors
+    return fold.test.select(tested).fit_to(gcd.roots_in_frame(problem.regression.root, components))
 
 
 def _problem(
     space: Space,
     theta: np.ndarray,
     mocks: Mocks,
-    used: np.ndarray,
     sizes: tuple[int | None, int | None] = (None, None),
 ) -> _Problem:
-    *_, regression = regress(space, theta[used], mocks.select(used))
+    *_, regression = regress(space, theta[mocks.used], mocks.select(mocks.used))
     components, bins = regression.surface(theta), mocks.rows.shape[-1]
-    mean, counts = components.mean(0), mocks.counts * used
+    mean, counts = components.mean(0), mocks.counts
     (gamma, of_d), (delta, of_phi) = map(_modes, np.split(components - mean, [bins], axis=1), sizes)
     vectors = block_diag(of_d, of_phi)
 
-    white = used[:, None, None] * mocks.rows @ invert_root(regression.root).T
+    white = mocks.rows @ invert_root(regression.root).T
     centre, moves = gcd.unpack(mean[None]).phi, gcd.unpack(vectors[len(of_d) :]).phi
     parts = white[:, None] @ np.r_[np.eye(bins) - centre, -moves].mT
     squares = np.einsum("nark,nbrk->nkab", parts, parts)

@@ -17,6 +17,24 @@ class Mocks(NamedTuple):
     rows: Float[np.ndarray, "n r p"]  # padded with zeros, and never more rows than bins
     counts: Float[np.ndarray, " n"]  # degrees of freedom
 
+    @classmethod
+    def of(cls, groups: list[np.ndarray], counts: Float[np.ndarray, " n"]) -> "Mocks":
+        """From each point's residuals, (r, p)."""
+        bins = groups[0].shape[1]
+        rows = np.zeros((len(groups), min(max(map(len, groups)), bins), bins))
+        for padded, group in zip(rows, groups, strict=True):
+            padded[: len(group)] = np.linalg.qr(group, mode="r") if len(group) > bins else group
+        return cls(rows, counts)
+
+    @property
+    def used(self) -> Bool[np.ndarray, " n"]:
+        """The points that have any degrees of freedom."""
+        return self.counts > 0
+
+    def only(self, points: Bool[np.ndarray, " n"]) -> "Mocks":
+        """The same design, with nothing at the other points."""
+        return Mocks(self.rows * points[:, None, None], self.counts * points)
+
     def select(self, points: np.ndarray) -> "Mocks":
         return Mocks(self.rows[points], self.counts[points])
 
@@ -47,18 +65,10 @@ class Mocks(NamedTuple):
 
 def read_mocks(realizations: Any, mean: Any, points: int) -> Mocks:
     """Check (n, n_r, p) realizations, or a ragged list, and take away the known or sample mean."""
-    groups = _as_groups(realizations, points)
-    bins = groups[0].shape[1]
-    require_size(points, bins)
-    if mean is None:
-        centres = [group.mean(0) if len(group) else 0.0 for group in groups]
-    else:
-        centres = list(_as_means(mean, points, bins))
+    groups = as_groups(realizations, points)
+    require_size(points, groups[0].shape[1])
     counts = np.array([max(len(group) - (mean is None), 0) for group in groups], float)
-    rows = np.zeros((points, min(max(map(len, groups)), bins), bins))
-    for padded, group, centre in zip(rows, groups, centres, strict=True):
-        residuals = np.linalg.qr(group - centre, mode="r") if len(group) > bins else group - centre
-        padded[: len(residuals)] = residuals
+    rows = Mocks.of(residuals_of(groups, mean), counts).rows
     size = np.array([np.linalg.norm(group, axis=0, keepdims=True) for group in groups])
     rows *= np.linalg.norm(rows, axis=1, keepdims=True) > 1e-13 * size  # the mean's rounding
     constant = np.flatnonzero(~rows.any((0, 1)))
@@ -69,7 +79,16 @@ def read_mocks(realizations: Any, mean: Any, points: int) -> Mocks:
     return Mocks(rows, counts)
 
 
-def _as_groups(realizations: Any, points: int) -> list[np.ndarray]:
+def residuals_of(groups: list[np.ndarray], mean: Any) -> list[np.ndarray]:
+    """Each point's realizations less the known mean, or else less their own."""
+    if mean is None:
+        return [group - group.mean(0) if len(group) else group for group in groups]
+    means = _as_means(mean, len(groups), groups[0].shape[1])
+    return [group - centre for group, centre in zip(groups, means, strict=True)]
+
+
+def as_groups(realizations: Any, points: int) -> list[np.ndarray]:
+    """One checked array (r, p) for each design point."""
     expected = "an array (points, realizations, bins) or a list of arrays (realizations, bins)"
     if not np.iterable(realizations) or isinstance(realizations, str):
         raise ValueError(f"`realizations` must be {expected}.")

@@ -14,10 +14,10 @@ from jaxemu.arguments import require_integer
 from jaxemu.covariance import fisher, gcd
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.from_matrices import paper_emulators
-from jaxemu.covariance.from_realizations import LEAST_FREEDOM, LEAST_POINTS
 from jaxemu.covariance.mocks import Mocks
 from jaxemu.covariance.regression import regress
 from jaxemu.covariance.scores import Scores
+from jaxemu.covariance.suite import LEAST_FREEDOM, LEAST_POINTS
 from jaxemu.emulator import Emulator
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.progress import progress as progress_bar

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from jaxemu.covariance import CovarianceEmulator, score
 from jaxemu.report import checks, verdict
@@ -11,10 +12,14 @@ from jaxemu.report.canvas import Layout
 from jaxemu.report.of_emulator import Numbering, design_picture, sensitivity
 from jaxemu.report.page import Content, Grid, Picture, Section, ranges_table, runs_table
 from jaxemu.report.verdict import ACCURACY, ERROR_BARS, Finding, percent
+from jaxemu.space import Space
 
 _CHI2_TOLERANCE = 0.05
 _WRONG_SIGMAS = 6  # how far a point's chi-squared may stray, given its number of realizations
 _WRONG_KL = 1000  # times the median; errors of 30 times the usual size
+_SAME_POINT = 1e-3  # of each range: a table may have rounded the parameters
+_MOST_UNSEEN = 30  # `scripts/check_covariance_designs.py` has the ratios of common designs
+_NUGGET = 1e-5
 _SENSITIVITY = "What each parameter does to the standard deviations"
 _SCORES = {
     "kl_median": "Median KL divergence",
@@ -33,11 +38,13 @@ def describe(
     space, held_out = model.space, model.info["cross_validation"]
     numbering = Numbering.of(model.info, len(model.theta))
     judge = _from_matrices if model.info["source"] == "matrices" else _from_realizations
-    findings, each, label, suspects = judge(held_out, model.bins)
+    findings, each, label, suspects = judge(model.info, model.bins)
     scores = _score_rows(held_out, "")
     if test is not None:
         findings, tested = _on_test_set(model, *test)
         scores += _score_rows(tested, ", test set")
+    elif _unseen_ratio(space, model.theta) > _MOST_UNSEEN:
+        findings = _not_over_the_domain(findings[0])
     numbers = numbering.fitted[suspects].tolist()
     findings += [
         verdict.chains(model.info.get("diagnostics")),
@@ -75,7 +82,8 @@ def describe(
 _Judgement = tuple[list[Finding], np.ndarray, str, np.ndarray]
 
 
-def _from_matrices(scores: Mapping[str, Any], bins: int) -> _Judgement:
+def _from_matrices(info: Mapping[str, Any], bins: int) -> _Judgement:
+    scores = info["cross_validation"]
     kl, fixed = np.array(scores["kl"]), scores["mean_matrix_kl_median"]
     found = _kl_finding(scores, "leave-one-out")
     found = found._replace(
@@ -87,8 +95,11 @@ def _from_matrices(scores: Mapping[str, Any], bins: int) -> _Judgement:
     return [found, bars], kl, "KL divergence [nats]", suspects
 
 
-def _from_realizations(scores: Mapping[str, Any], bins: int) -> _Judgement:
-    chi2, counts = np.array(scores["chi2_by_point"]), np.array(scores["realizations"])
+def _from_realizations(info: Mapping[str, Any], bins: int) -> _Judgement:
+    scores = info["cross_validation"]
+    chi2 = np.array(scores["chi2_by_point"], float)  # NaN where no seed could be held out
+    counts = np.maximum(scores["realizations"], 1)
+    freedom = info["degrees_of_freedom"]
     mean, pooled = scores["chi2_per_bin"], scores["pooled_log_likelihood"]
     if pooled is None:
         found = Finding(
@@ -105,18 +116,49 @@ def _from_realizations(scores: Mapping[str, Any], bins: int) -> _Judgement:
             f"{abs(gain):.2g} nats {'better' if gain > 0 else 'worse'} than one pooled matrix.",
             f"That is the log-likelihood of one held-out realization ({scores['folds']} folds).",
         )
-    holds = abs(mean - 1) < _CHI2_TOLERANCE + 3 * np.sqrt(2 / (bins * counts.sum()))
+    holds = abs(mean - 1) < _CHI2_TOLERANCE + 3 * np.sqrt(2 / (bins * freedom))
     detail = f"Held-out realizations have a chi-squared of {mean:.3f} for each bin; 1 is ideal."
+    if info.get("shared_seeds"):
+        detail += f" The mocks share seeds, which leaves {freedom} degrees of freedom."
     bars = Finding(ERROR_BARS, "good" if holds else "warning", "Yes." if holds else "No.", detail)
     scatter = np.hypot(np.sqrt(2 / (bins * counts)), 2 * _CHI2_TOLERANCE)
-    suspects = np.flatnonzero(abs(np.log(chi2 / np.median(chi2))) > _WRONG_SIGMAS * scatter)
+    suspects = np.flatnonzero(abs(np.log(chi2 / np.nanmedian(chi2))) > _WRONG_SIGMAS * scatter)
     return [found, bars], chi2, "chi-squared for each bin", suspects
+
+
+def _unseen_ratio(space: Space, theta: np.ndarray) -> float:
+    """How much less the design says of a typical point of the domain than of one left out of it.
+
+    It is the ratio of the variances that a smooth Gaussian process leaves at the two.
+    """
+
+    def kernel(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.exp(-2 * cdist(left, right, "sqeuclidean") / len(space.names))
+
+    design = np.random.default_rng(0).permutation(np.unique(space.to_unit(theta), axis=0))[:1000]
+    inverse = np.linalg.inv(kernel(design, design) + _NUGGET * np.eye(len(design)))
+    cross = kernel(space.to_unit(space.sample(256)), design)
+    anywhere = 1 + _NUGGET - ((cross @ inverse) * cross).sum(1)
+    return float(np.mean(anywhere) / np.mean(1 / np.diag(inverse)))
+
+
+def _not_over_the_domain(held_out: Finding) -> list[Finding]:
+    cause = (
+        "The design leaves most of the domain unexplored, as when parameters vary one at a time or "
+        "together, and cross-validation sees only where it has points."
+    )
+    detail = f"{cause} There: {held_out.answer} Add points that fill the domain, or a test set."
+    return [
+        Finding(ACCURACY, "warning", "Not known over the domain.", detail),
+        verdict.unknown(ERROR_BARS, "This needs test matrices from all over the domain."),
+    ]
 
 
 def _on_test_set(
     model: CovarianceEmulator, theta: Any, matrices: Any
 ) -> tuple[list[Finding], dict[str, float]]:
-    if np.shape(matrices)[-2:] != (model.bins, model.bins):
+    _require_new_points(model, theta)
+    if not _are_matrices(matrices, model.bins):
         raise ValueError(
             f"A covariance's test set is true matrices, of {model.bins} x {model.bins}. "
             "Realizations are cross-validated in the fit, so add them to it."
@@ -127,6 +169,25 @@ def _on_test_set(
     factor = np.sqrt(summary["kl_median"] / expected)  # the divergence is quadratic in the error
     detail = f"The model expects a median KL of {expected:.2g} and has {summary['kl_median']:.2g}."
     return [_kl_finding(summary, "test set"), verdict.bars_by_factor(factor, detail)], summary
+
+
+def _require_new_points(model: CovarianceEmulator, theta: Any) -> None:
+    unit = np.asarray(model.space.to_unit(theta)).reshape(-1, len(model.space.names))
+    distances = cdist(unit, model.space.to_unit(model.theta), "chebyshev").min(1)
+    if len(seen := np.flatnonzero(distances < _SAME_POINT)):
+        raise ValueError(
+            f"{len(seen)} of the {len(unit)} test points, first row {seen[0]}, are design points "
+            "of the fit, where it does better than elsewhere. Test on other parameters, or give no "
+            "test set to get the cross-validation."
+        )
+
+
+def _are_matrices(values: Any, bins: int) -> bool:
+    """As many realizations as bins have a matrix's shape, but are nowhere near symmetric."""
+    if np.shape(values)[-2:] != (bins, bins):
+        return False
+    values = np.asarray(values, float)
+    return bool(np.mean(abs(values - values.mT) > 0.01 * abs(values)) < 0.25)
 
 
 def _kl_finding(scores: Mapping[str, Any], method: str) -> Finding:

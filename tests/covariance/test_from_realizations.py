@@ -198,14 +198,16 @@ def test_bad_realizations_are_refused(toy, spoil, options, message):
 
 def test_the_samplers_likelihood_is_equation_3_8(toy, x64):
     mocks = read_mocks(toy.mocks(toy.matrices, 5), 0, 16)
-    problem = joint._problem(toy.space, toy.theta, mocks, np.ones(16, bool))
+    problem = joint._problem(toy.space, toy.theta, mocks)
     white = mocks.rows @ np.linalg.inv(problem.regression.root).T
     amplitudes = np.random.default_rng(0).normal(size=problem.data.pull.shape)
     centre = gcd.unpack(problem.mean)
-    # The sampler's variances are in units of their own, which the squares at the centre give.
-    level = ((white - white @ centre.phi.T) ** 2).sum((0, 1)) / problem.data.squares[..., 0, 0].sum(
-        0
-    )
+    # The sampler's unit of variance is the one in which the fitted modes leave chi^2 = 1 per bin.
+    fitted = problem.regression.surface(toy.theta) - problem.mean
+    kept = fitted @ np.linalg.pinv(problem.vectors) @ problem.vectors
+    factors = gcd.unpack(problem.mean + kept)
+    left = (white - white @ factors.phi.mT) ** 2 * np.exp(centre.d - factors.d)[:, None]
+    level = left.mean((0, 1))
     d, phi = gcd.unpack(problem.mean + amplitudes.T @ problem.vectors)
     factors = gcd.Factors(d - centre.d + np.log(level), phi)
     expected = gcd.log_likelihood(factors, white.mT @ white / 5, mocks.counts).sum()
