@@ -1,17 +1,22 @@
 """Runs on a Dask cluster. Results return to the driver, which alone writes them."""
 
+import pickle
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from jaxemu.campaign.command import Command
-from jaxemu.campaign.folder import Task
-from jaxemu.campaign.task import Keep, Simulator, attempt_packed, pack
+from jaxemu.campaign.folder import Output, Task
+from jaxemu.campaign.local import run_apart
+from jaxemu.campaign.task import Keep, Simulator, attempt, pack
 
 
-def run_on_dask(simulator: Simulator, tasks: Sequence[Task], scheduler: Any, keep: Keep) -> None:
+def run_on_dask(
+    simulator: Simulator, tasks: Sequence[Task], scheduler: Any, timeout: float | None, keep: Keep
+) -> None:
     """Pass each outcome to `keep` as its run ends. Dask restarts the runs of a lost worker."""
     try:
         import distributed
@@ -26,13 +31,17 @@ def run_on_dask(simulator: Simulator, tasks: Sequence[Task], scheduler: Any, kee
                 client = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
             except (OSError, TypeError) as error:
                 raise ValueError(f"No Dask scheduler answers at {scheduler}: {error}") from None
-        if not isinstance(simulator, Command) and max(client.nthreads().values(), default=1) > 1:
+        is_function = not isinstance(simulator, Command)
+        apart = is_function and timeout is not None  # Dask cannot stop one of its own threads
+        if is_function and not apart and max(client.nthreads().values(), default=1) > 1:
             warnings.warn(
                 "These Dask workers run several simulations in one process. Unless the simulator "
                 "is thread-safe, which CAMB is not, give each worker one thread.",
                 stacklevel=3,
             )
-        futures = client.map(attempt_packed, tasks, packed=packed, pure=False)
+        # Given to `map` as a keyword, a large simulator becomes a task that Dask cannot run.
+        one_run = partial(run_apart if apart else _attempt_packed, packed=packed, timeout=timeout)
+        futures = client.map(one_run, tasks, key="jaxemu-run", pure=False)
         waiting = dict(zip(futures, tasks, strict=True))
         try:
             for future in distributed.as_completed(futures, loop=client.loop):
@@ -42,6 +51,10 @@ def run_on_dask(simulator: Simulator, tasks: Sequence[Task], scheduler: Any, kee
                 stack.callback(lambda: client.cancel(list(waiting)))
                 for future in [future for future in waiting if future.status == "finished"]:
                     stack.callback(_fetch, future, waiting, keep)
+
+
+def _attempt_packed(task: Task, packed: bytes, timeout: float | None) -> Output | str:
+    return attempt(pickle.loads(packed), task, timeout)
 
 
 def _fetch(future: Any, waiting: dict[Any, Task], keep: Keep) -> None:

@@ -1,31 +1,49 @@
 """A simulator that is a program, started from a template."""
 
 import json
-import os
+import math
 import re
 import shlex
 import shutil
-import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxemu.campaign.folder import Output, Task
+import numpy as np
+from jaxtyping import Float
+
+from jaxemu.campaign.attempts import LOG, STATUS, STDOUT, claim_place, last_words, outcome
+from jaxemu.campaign.fingerprint import Fingerprint, digest, file_digest
+from jaxemu.campaign.folder import SAME_VALUE, Output, Task
+from jaxemu.campaign.processes import ProcessGroup, describe_timeout
 from jaxemu.io.atomic import atomic_write
-from jaxemu.io.tables import read_output
 
-LOG, STDOUT, PARAMS, STATUS = "log.txt", "stdout.txt", "params.json", "status"
+if TYPE_CHECKING:
+    from jaxemu.space import Space
+
+PARAMS = "params.json"
 
 _BUILT_IN = ("run", "output", "params", "work")
 _SHELL_SYNTAX = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _MARK = "\0"
+_SEPARATORS = " \t\n'\"=,:;()[]"
+# A shell or an interpreter from these may be upgraded, or differ between nodes.
+_SYSTEM = (Path("/bin"), Path("/usr/bin"), Path(sys.executable).parent)
 
 
 class _Field(NamedTuple):
     name: str
     style: str
+    in_word: bool = False  # as in run_{a:.2f}.txt, where it may be only a label
+
+    def read_back(self, value: float) -> float:
+        """The number that a program reads from this field."""
+        precision, kind = re.findall(r"(\.\d+|)([eEfFgGn%]?)$", self.style)[0]
+        text = format(value, precision + kind.replace("n", "g"))
+        return float(text[:-1]) / 100 if kind == "%" else float(text)
 
 
 class Command:
@@ -60,14 +78,22 @@ class Command:
                 f"The command never receives {', '.join(sorted(unused))}. "
                 "Add each as {name}, or pass {params}, a JSON file with all of them."
             )
-        self.arguments(Task(0, dict.fromkeys(names, 0.0), Path()))
+        self.arguments(Task(0, dict.fromkeys(names, 0.0), Path()), Path())
+        for name, value in self._fixed.items():
+            if not isinstance(value, str) and not _same(self._read_back(name, value), value):
+                raise ValueError(
+                    f"The command rounds {name}, which is fixed at {value}, to "
+                    f"{self._read_back(name, value)}. Write {{{name}}}, or give it more digits."
+                )
 
     def _mark(self, match: re.Match[str]) -> str:
         if match[0] in ("{{", "}}"):
             return match[0][0]
         if match[1] is None:
             raise ValueError(f"{match[0]} is no parameter; a plain brace is written twice")
-        self._fields.append(_Field(match[1], match[2] or ""))
+        padded = f" {match.string} "
+        neighbours = padded[match.start()] + padded[match.end() + 1]
+        self._fields.append(_Field(match[1], match[2] or "", bool(neighbours.strip(_SEPARATORS))))
         return _MARK
 
     def require_program(self) -> None:
@@ -75,65 +101,98 @@ class Command:
         if _MARK not in program and shutil.which(program) is None:
             raise ValueError(f"The command's program {program!r} is missing or not executable.")
 
-    def arguments(self, task: Task) -> list[str]:
-        paths = {"output": task.work / "output", "params": task.work / PARAMS, "work": task.work}
+    def fingerprint(self) -> Fingerprint:
+        """The template, the fixed values, and the program, scripts and inputs that it names."""
+        fields = [(field.name, field.style) for field in self._fields]
+        fixed = {k: v if isinstance(v, str) else float(v) for k, v in sorted(self._fixed.items())}
+        parts = {"the command": digest(self._arguments, fields), "the fixed values": digest(fixed)}
+        words = {word for text in self._arguments for word in [text, *re.split(r"[\s=;|]", text)]}
+        files = {word: self.directory / word for word in sorted(words)}
+        if program := shutil.which(self._arguments[0]):
+            files[self._arguments[0]] = Path(program)
+        for word, file in files.items():
+            with suppress(OSError):  # most words are no file, and some are too long to be one
+                if file.is_file() and not any(map(file.is_relative_to, _SYSTEM)):
+                    parts[f"the file {word}"] = file_digest(file)
+        return parts
+
+    def received(self, space: "Space", rows: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
+        """The design as the program reads it, after formats such as `{a:.2f}` have rounded it."""
+        rounded = rows.copy()
+        for column, name in enumerate(space.names):
+            if any(field.style for field in self._fields if field.name == name):
+                rounded[:, column] = [self._read_back(name, x) for x in rows[:, column].tolist()]
+        try:
+            return np.asarray(space.stack(rounded), dtype=float)
+        except ValueError as error:
+            raise ValueError(
+                f"The command's formats round the design out of its ranges. {error} "
+                "Give them more digits, or leave them out."
+            ) from None
+
+    def _read_back(self, name: str, value: float) -> float:
+        """The one value that the program gets. A field inside a word counts only if alone."""
+        used = {field.name for field in self._fields}
+        own = [field for field in self._fields if field.name == name]
+        exact = [_Field(name, "")]
+        fields = [field for field in own if not field.in_word or not field.style]
+        fields += exact if "params" in used else []
+        if not fields:  # with {run}, the program may look the value up by itself
+            fields = own + (exact if "run" in used or not own else [])
+        first, *others = (field.read_back(value) for field in fields)
+        for other in others:
+            if not _same(other, first):
+                raise ValueError(
+                    f"The command rounds {name} in one place, so the program may use {first} or "
+                    f"{other}. Write {{{name}}} everywhere, and label a run by {{run}}."
+                )
+        return first
+
+    def arguments(self, task: Task, place: Path) -> list[str]:
+        """The command line of an attempt that writes its output in `place`."""
+        paths = {"output": place / "output", "params": task.work / PARAMS, "work": task.work}
         values = {"run": task.run, **{k: str(path) for k, path in paths.items()}}
         values |= self._fixed | task.params
-        filled = iter([format(values[name], style) for name, style in self._fields])
+        filled = iter([format(values[field.name], field.style) for field in self._fields])
         return [re.sub(_MARK, lambda _: next(filled), argument) for argument in self._arguments]
 
-    def prepare(self, task: Task) -> Path:
-        """Write the run's parameters, and return the file for what it prints."""
+    def write_params(self, task: Task) -> None:
         task.work.mkdir(parents=True, exist_ok=True)
-        (task.work / PARAMS).write_text(json.dumps(self._fixed | task.params, indent=2))
-        return task.work / ("output.txt" if self._prints else STDOUT)
+        with atomic_write(task.work / PARAMS) as file:  # a running job may be reading it
+            file.write(json.dumps(self._fixed | task.params, indent=2).encode())
 
-    def execute(self, task: Task) -> Output | str:
-        printed = self.prepare(task)
-        for stale in [task.work / STATUS, *_output_files(task.work)]:
-            stale.unlink(missing_ok=True)
+    def printed_file(self, task: Task, place: Path) -> Path:
+        return place / "output.txt" if self._prints else task.work / STDOUT
+
+    def execute(self, task: Task, timeout: float | None) -> Output | str:
+        self.write_params(task)
+        place = claim_place(task.work)
+        printed = self.printed_file(task, place)
         with printed.open("wb") as stdout, (task.work / LOG).open("wb") as stderr:
-            status = subprocess.call(
-                self.arguments(task),
+            group = ProcessGroup(
+                self.arguments(task, place),
                 cwd=self.directory,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
             )
-        if status == 0:  # as a job does, so that a resume finds the output if the driver has gone
-            with suppress(OSError), atomic_write(task.work / STATUS) as file:
+        try:
+            status = group.program.wait(timeout)
+        except subprocess.TimeoutExpired:
+            group.terminate()
+            return f"{last_words(task.work)}\n{describe_timeout(timeout)}".strip()
+        except BaseException:
+            group.terminate()
+            raise
+        if status == 0:
+            group.release()
+            # As a job does, so that a resume finds the output if the driver has gone.
+            with suppress(OSError), atomic_write(place / STATUS) as file:
                 file.write(b"0\n")
-        return outcome(task.work, status)
+        else:
+            group.kill()
+        return outcome(task.work, place, status)
 
 
-def outcome(work: Path, status: int) -> Output | str:
-    """What a command that has ended left in its folder, or the text of its error."""
-    if status != 0:
-        said = _tail(work / LOG) or _tail(work / STDOUT)
-        last = said.rpartition("\n")[2]
-        return f"{said}\nThe command {describe_exit(status)}{': ' if last else '.'}{last}".strip()
-    files = _output_files(work)
-    if len(files) != 1:
-        return f"The command must write one file at {{output}}; it wrote {len(files)} in {work}."
-    try:
-        return read_output(files[0])
-    except ValueError as error:
-        return str(error)
-
-
-def describe_exit(status: int) -> str:
-    if status < 0:
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
-
-
-def _output_files(work: Path) -> list[Path]:
-    return [file for file in work.glob("output*") if file.is_file()]
-
-
-def _tail(log: Path) -> str:
-    if not log.exists():
-        return ""
-    with log.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))
-        return file.read().decode(errors="replace").strip()
+def _same(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=SAME_VALUE)

@@ -1,18 +1,25 @@
 """Run a simulator over a design, or export the design as a job array."""
 
+import math
+import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxemu.campaign.attempts import forget_attempts
 from jaxemu.campaign.cluster import run_on_dask
 from jaxemu.campaign.command import Command
+from jaxemu.campaign.fingerprint import VALUE, function_fingerprint
 from jaxemu.campaign.folder import Folder, Output, Task
-from jaxemu.campaign.jobs import forget_job, take_in_ended_jobs, write_scripts
+from jaxemu.campaign.jobs import outdate, take_in_ended_jobs, write_scripts
 from jaxemu.campaign.local import available_cores, run_locally
+from jaxemu.campaign.lock import sole_driver
 from jaxemu.campaign.results import Results, collect
 from jaxemu.campaign.task import Keep, Simulator, attempt
 from jaxemu.progress import progress as progress_bar
@@ -29,7 +36,9 @@ def run(
     *,
     workers: int | None = None,
     scheduler: Any = None,
+    timeout: float | None = None,
     retry: bool = True,
+    accept_change: bool = False,
     progress: bool = True,
 ) -> Results:
     """Run each row of `theta` that `directory` does not hold yet, and return all that it holds.
@@ -44,37 +53,15 @@ def run(
             run's folder) and `{output}` (the table to write; without it, what is printed is read).
         workers: Local processes; by default one for each core. With 0, runs use this process.
         scheduler: A Dask client, cluster or scheduler address, to run there instead.
+        timeout: The seconds that one run may take. After that it is stopped, and has failed.
         retry: Whether to try again the runs that failed before.
+        accept_change: Keep the finished runs although the simulator has changed, as after a fix
+            that does not alter their results. Otherwise a changed simulator is refused.
     """
-    if not (workers is None or (isinstance(workers, int | np.integer) and workers >= 0)):
-        raise ValueError(f"workers must be a whole number of 0 or more, not {workers!r}.")
-    if workers is not None and scheduler is not None:
-        raise ValueError("Give local workers or a scheduler, not both.")
     runner = Command(simulator, space.names) if isinstance(simulator, str) else simulator
-    if not (isinstance(runner, Command) or callable(runner)):
-        raise ValueError(f"The simulator must be a function or a command, not {simulator!r:.60}.")
-    if isinstance(runner, Command) and scheduler is None:
-        runner.require_program()
-
-    folder = Folder(directory)
-    tasks = _open(folder, space, theta, retry)
-    unwritten: list[OSError] = []
-    with progress_bar("Running", len(tasks), progress) as advance:
-
-        def keep(task: Task, outcome: Output | str) -> None:
-            try:
-                folder.record(task.run, outcome)
-            except OSError as error:
-                unwritten.append(error)
-                raise
-            forget_job(task)
-            advance(1)
-
-        try:
-            _dispatch(runner, tasks, workers, scheduler, keep)
-        finally:
-            if len(unwritten) > 1:  # each names the place of a rescued result
-                raise OSError(" ".join(map(str, unwritten)))
+    execution = Execution(runner, workers, scheduler, timeout)
+    with open_campaign(runner, space, theta, directory, retry, accept_change) as campaign:
+        campaign.run(execution, progress)
     return collect(directory)
 
 
@@ -92,16 +79,143 @@ class JobArray(NamedTuple):
 
 
 def export(
-    command: Command | str, space: "Space", theta: "Parameters", directory: str | os.PathLike[str]
+    command: Command | str,
+    space: "Space",
+    theta: "Parameters",
+    directory: str | os.PathLike[str],
+    *,
+    accept_change: bool = False,
 ) -> JobArray:
     """Write a job array for the runs that `directory` does not hold yet; `collect` reads it.
 
-    `command` is a template, as for `run`. The program need not exist on this machine.
+    `command` and `accept_change` are as for `run`. The program need not exist on this machine.
     """
     runner = Command(command, space.names) if isinstance(command, str) else command
+    with open_campaign(runner, space, theta, directory, True, accept_change) as campaign:
+        return campaign.export(runner)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """What runs, where, and for how long. Bad settings are refused before a folder is touched."""
+
+    simulator: Simulator
+    workers: int | None
+    scheduler: Any
+    timeout: float | None
+
+    def __post_init__(self) -> None:
+        workers = self.workers
+        if not (workers is None or (isinstance(workers, int | np.integer) and workers >= 0)):
+            raise ValueError(f"workers must be a whole number of 0 or more, not {workers!r}.")
+        if workers is not None and self.scheduler is not None:
+            raise ValueError("Give local workers or a scheduler, not both.")
+        if isinstance(self.simulator, Command):
+            if self.scheduler is None:
+                self.simulator.require_program()
+        elif not callable(self.simulator):
+            raise ValueError(
+                f"The simulator must be a function or a command, not {self.simulator!r:.60}."
+            )
+        if self.timeout is not None:
+            if not (isinstance(self.timeout, numbers.Real) and 0 < float(self.timeout) < math.inf):
+                raise ValueError(f"timeout must be a positive number of seconds: {self.timeout!r}.")
+            if self.calls_function_here:
+                raise ValueError(
+                    "A function in this process cannot be stopped, so a timeout needs a worker."
+                )
+
+    @property
+    def calls_function_here(self) -> bool:
+        return self.workers == 0 and not isinstance(self.simulator, Command)
+
+    def dispatch(self, tasks: list[Task], keep: Keep) -> None:
+        timeout = None if self.timeout is None else float(self.timeout)
+        if self.workers == 0 or not tasks:
+            for task in tasks:
+                keep(task, attempt(self.simulator, task, timeout))
+        elif self.scheduler is not None:
+            run_on_dask(self.simulator, tasks, self.scheduler, timeout, keep)
+        else:
+            run_locally(self.simulator, tasks, self.workers or available_cores(), timeout, keep)
+
+
+class OpenCampaign(NamedTuple):
+    """A folder that this process alone drives, and what remains to be run in it."""
+
+    folder: Folder
+    tasks: list[Task]
+
+    def export(self, command: Command) -> JobArray:
+        script = write_scripts(command, self.tasks, self.folder)
+        return JobArray(script, tuple(task.run for task in self.tasks))
+
+    def run(self, execution: Execution, progress: bool) -> None:
+        unwritten: list[OSError] = []
+        with progress_bar("Running", len(self.tasks), progress) as advance:
+
+            def keep(task: Task, outcome: Output | str) -> None:
+                try:
+                    self.folder.record(task.run, outcome)
+                except OSError as error:
+                    unwritten.append(error)
+                    raise
+                forget_attempts(task.work)
+                advance(1)
+
+            try:
+                execution.dispatch(self.tasks, keep)
+            finally:
+                if len(unwritten) > 1:  # each names the place of a rescued result
+                    raise OSError(" ".join(map(str, unwritten)))
+                if self.tasks and execution.calls_function_here:
+                    self._overlook_state(execution.simulator)
+
+    def _overlook_state(self, function: Simulator) -> None:
+        """A value that the function itself alters is a cache or a counter, and no setting."""
+        now = function_fingerprint(function)
+        self.folder.record_simulator(
+            {
+                part: None if part.startswith(VALUE) and now.get(part) != before else before
+                for part, before in self.folder.simulator().items()
+            }
+        )
+
+
+@contextmanager
+def open_campaign(
+    simulator: Simulator,
+    space: "Space",
+    theta: "Parameters",
+    directory: str | os.PathLike[str],
+    retry: bool,
+    accept_change: bool,
+) -> Iterator[OpenCampaign]:
+    """Start or resume a campaign. A refusal leaves its design and its simulator as they were."""
+    rows = design_rows(space, theta)
+    received = simulator.received(space, rows) if isinstance(simulator, Command) else rows
     folder = Folder(directory)
-    tasks = _open(folder, space, theta, retry=True)
-    return JobArray(write_scripts(runner, tasks, folder), tuple(task.run for task in tasks))
+    with sole_driver(folder.path):
+        folder.require_same_design(space.names, rows)
+        take_in_ended_jobs(folder)
+        is_first = not folder.simulator()
+        _adopt(simulator, folder, accept_change)
+        # A finished run keeps the values that it was given, if the folder has recorded them.
+        settled = set() if is_first else folder.finished()
+        for run in folder.record_design(space.names, rows, received, settled):
+            if not is_first:
+                outdate(folder, run)
+        failed = folder.failures()
+        done = folder.finished() | (set() if retry else set(failed))
+        tasks = [
+            Task(run, dict(zip(space.names, row.tolist(), strict=True)), folder.work(run))
+            for run, row in enumerate(rows)
+            if run not in done
+        ]
+        for task in tasks:
+            if task.run in failed:
+                forget_attempts(task.work)
+        yield OpenCampaign(folder, tasks)
 
 
 def design_rows(space: "Space", theta: "Parameters") -> Float[np.ndarray, "n d"]:
@@ -111,31 +225,23 @@ def design_rows(space: "Space", theta: "Parameters") -> Float[np.ndarray, "n d"]
     return rows
 
 
-def _open(folder: Folder, space: "Space", theta: "Parameters", retry: bool) -> list[Task]:
-    """Start or resume the campaign, and return what remains to be run."""
-    rows = design_rows(space, theta)
-    folder.start(space.names, rows)
-    take_in_ended_jobs(folder)
-    failed = folder.failures()
-    done = folder.finished() | (set() if retry else set(failed))
-    tasks = [
-        Task(run, dict(zip(space.names, row.tolist(), strict=True)), folder.work(run))
-        for run, row in enumerate(rows)
-        if run not in done
-    ]
-    for task in tasks:
-        if task.run in failed:
-            forget_job(task)
-    return tasks
-
-
-def _dispatch(
-    simulator: Simulator, tasks: Sequence[Task], workers: int | None, scheduler: Any, keep: Keep
-) -> None:
-    if workers == 0 or not tasks:
-        for task in tasks:
-            keep(task, attempt(simulator, task))
-    elif scheduler is not None:
-        run_on_dask(simulator, tasks, scheduler, keep)
+def _adopt(simulator: Simulator, folder: Folder, accept_change: bool) -> None:
+    """Record the simulator, unless another one made the folder's finished runs."""
+    if isinstance(simulator, Command):
+        now = {"the kind of simulator": "command", **simulator.fingerprint()}
     else:
-        run_locally(simulator, tasks, workers or available_cores(), keep)
+        now = {"the kind of simulator": "function", **function_fingerprint(simulator)}
+    before = folder.simulator()
+    changed = [part for part in now if before.get(part) not in (None, now[part])]
+    if changed and not accept_change:
+        if finished := folder.finished():
+            raise ValueError(
+                f"The simulator has changed since the campaign in {folder.path} finished "
+                f"{len(finished)} of its runs. What differs: {', '.join(changed)}. Choose another "
+                "folder. Or, if the change leaves those results as they are, keep them with "
+                "accept_change=True (--accept-change)."
+            )
+        for run in folder.numbered("work"):
+            outdate(folder, run)
+    if changed or not before:
+        folder.record_simulator(now)

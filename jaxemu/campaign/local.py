@@ -8,17 +8,20 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO, cast
 
-from jaxemu.campaign.command import describe_exit
-from jaxemu.campaign.folder import Task
+from jaxemu.campaign.command import Command
+from jaxemu.campaign.folder import Output, Task
+from jaxemu.campaign.processes import ProcessGroup, describe_exit, describe_timeout
 from jaxemu.campaign.task import Keep, Simulator, pack
 from jaxemu.campaign.worker import INTERRUPTED
+from jaxemu.io.termination import orderly_termination
 
 _GRACE_SECONDS = 2
 _START = "import sys; sys.path[:] = sys.argv[1:]; import jaxemu.campaign.worker as w; w.main()"
@@ -28,13 +31,19 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def run_locally(simulator: Simulator, tasks: Sequence[Task], workers: int, keep: Keep) -> None:
+def run_locally(
+    simulator: Simulator, tasks: Sequence[Task], workers: int, timeout: float | None, keep: Keep
+) -> None:
     """Pass each outcome to `keep` as its run ends, in a thread that Ctrl-C does not reach."""
-    packed, count = pack(simulator), min(workers, len(tasks))
-    pool = [_Worker(packed, threads=max(1, available_cores() // count)) for _ in range(count)]
-    waiting, idle = deque(tasks), list(pool)
+    packed = pack(simulator)
+    count = min(workers, len(tasks))
+    environment = {"OMP_NUM_THREADS": str(max(1, available_cores() // count)), **os.environ}
+    is_command = isinstance(simulator, Command)
+    pool = [_Worker(packed, environment, timeout, is_command) for _ in range(count)]
+    waiting = deque(tasks)
+    idle = list(pool)
     busy: dict[Future[None], _Worker] = {}
-    with ThreadPoolExecutor(count) as threads:
+    with orderly_termination(), ThreadPoolExecutor(count) as threads:
         try:
             while waiting or busy:
                 while waiting and idle:
@@ -48,6 +57,18 @@ def run_locally(simulator: Simulator, tasks: Sequence[Task], workers: int, keep:
             _stop(pool)
 
 
+def run_apart(task: Task, packed: bytes, timeout: float | None) -> Output | str:
+    """One run of a function, in a process of its own that can be stopped at the time limit."""
+    outcomes: list[Output | str] = []
+    worker = _Worker(packed, dict(os.environ), timeout, is_command=False)
+    try:
+        worker.ensure_started()
+        worker.run(task, lambda _, outcome: outcomes.append(outcome))
+    finally:
+        _stop([worker])
+    return outcomes[0] if outcomes else "The run was interrupted."
+
+
 def _stop(workers: Sequence["_Worker"]) -> None:
     for worker in workers:
         worker.hang_up()
@@ -59,46 +80,73 @@ def _stop(workers: Sequence["_Worker"]) -> None:
 class _Worker:
     """One process, started again whenever it has died."""
 
-    def __init__(self, packed: bytes, threads: int) -> None:
+    def __init__(
+        self, packed: bytes, environment: dict[str, str], timeout: float | None, is_command: bool
+    ) -> None:
         self._packed = packed
-        self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
-        self._process: subprocess.Popen[bytes] | None = None
+        self._environment = environment
+        self._timeout = timeout
+        self._is_command = is_command  # a command keeps to its time limit by itself
+        self._group: ProcessGroup | None = None
 
     def ensure_started(self) -> None:
-        if self._process is None or self._process.poll() is not None:
+        if self._group is None or self._group.program.poll() is not None:
             _stop([self])
-            self._process = subprocess.Popen(
+            self._group = ProcessGroup(
                 [sys.executable, "-c", _START, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=self._environment,
             )
-            self._unsent = [self._packed]
+            self._unsent = [(self._packed, self._timeout)]
 
     def run(self, task: Task, keep: Keep) -> None:
         """A run that is interrupted has not failed, and stays pending."""
-        process = cast("subprocess.Popen[bytes]", self._process)
-        requests, replies = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
-        messages, self._unsent = [*self._unsent, task], []
+        group = cast(ProcessGroup, self._group)
+        requests = cast(IO[bytes], group.program.stdin)
+        replies = cast(IO[bytes], group.program.stdout)
+        messages = [*self._unsent, task]
+        self._unsent = []
+        expired = threading.Event()
         try:
             requests.write(b"".join(map(pickle.dumps, messages)))
             requests.flush()
-            outcome = pickle.load(replies)
+            pickle.load(replies)  # the run has started
+            with self._time_limit(group, expired):
+                outcome = pickle.load(replies)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-            if process.wait() == INTERRUPTED or requests.closed:
+            status = group.program.wait()
+            if not expired.is_set() and (status == INTERRUPTED or requests.closed):
                 return
-            outcome = f"The worker process {describe_exit(process.returncode)}"
-        keep(task, outcome)
+            outcome = f"The worker process {describe_exit(status)}"
+        keep(task, describe_timeout(self._timeout) if expired.is_set() else outcome)
+
+    @contextmanager
+    def _time_limit(self, group: ProcessGroup, expired: threading.Event) -> Iterator[None]:
+        if self._timeout is None or self._is_command:
+            yield
+            return
+
+        def expire() -> None:
+            expired.set()
+            group.terminate()
+
+        timer = threading.Timer(min(self._timeout, threading.TIMEOUT_MAX), expire)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
     def hang_up(self) -> None:
-        if self._process is not None:
+        if self._group is not None:
             with suppress(OSError):
-                cast(IO[bytes], self._process.stdin).close()
+                cast(IO[bytes], self._group.program.stdin).close()
 
     def end_by(self, deadline: float) -> None:
-        if self._process is not None:
+        if self._group is not None:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(max(0, deadline - time.monotonic()))
-            self._process.kill()
-            self._process.wait()
-            cast(IO[bytes], self._process.stdout).close()
+                self._group.program.wait(max(0, deadline - time.monotonic()))
+            self._group.kill()
+            cast(IO[bytes], self._group.program.stdout).close()

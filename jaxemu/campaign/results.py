@@ -27,7 +27,7 @@ class Results:
     """
 
     names: tuple[str, ...]
-    theta: Float[np.ndarray, "n d"]
+    theta: Float[np.ndarray, "n d"]  # as the simulator received them
     runs: Int[np.ndarray, " n"]  # the row of the design that each finished run came from
     outputs: tuple[Output, ...]
     failed: dict[int, str]
@@ -70,7 +70,7 @@ class Results:
 def collect(directory: str | os.PathLike[str]) -> Results:
     """Read a campaign, finished or not. Failed runs are left out, with a warning."""
     folder = Folder(directory)
-    names, theta = folder.design()
+    names, _, theta = folder.design()
     take_in_ended_jobs(folder)
     finished, failed = folder.finished(), folder.failures()
     runs = np.array([run for run in range(len(theta)) if run in finished], dtype=int)

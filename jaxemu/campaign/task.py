@@ -15,11 +15,14 @@ Simulator = Function | Command
 Keep = Callable[[Task, Output | str], None]
 
 
-def attempt(simulator: Simulator, task: Task) -> Output | str:
-    """Return the run's arrays, or the text of its error."""
+def attempt(simulator: Simulator, task: Task, timeout: float | None) -> Output | str:
+    """Return the run's arrays, or the text of its error.
+
+    Only a command heeds `timeout` here. A function is stopped from outside, with its process.
+    """
     try:
         if isinstance(simulator, Command):
-            return simulator.execute(task)
+            return simulator.execute(task, timeout)
         returned = simulator(dict(task.params))
         if isinstance(returned, Mapping) and returned:
             return {str(name): _numbers(value) for name, value in returned.items()}
@@ -43,10 +46,6 @@ def pack(simulator: Simulator) -> bytes:
         ) from error
 
 
-def attempt_packed(task: Task, packed: bytes) -> Output | str:
-    return attempt(pickle.loads(packed), task)
-
-
 def _numbers(value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind not in "fiub" or array.size == 0:
@@ -54,4 +53,12 @@ def _numbers(value: Any) -> np.ndarray:
             "A simulator must return real numbers, as an array or a dict of arrays, "
             f"not {value!r:.80}."
         )
-    return array
+    mask = _mask(value)
+    return np.ma.array(array, mask=mask) if mask.any() else array
+
+
+def _mask(value: Any) -> np.ndarray:
+    """The mask that `np.asarray` drops, also of masked arrays inside lists."""
+    if isinstance(value, list | tuple) and not all(isinstance(item, float | int) for item in value):
+        return np.array([_mask(item) for item in value])
+    return np.broadcast_to(np.ma.getmask(value), np.shape(value))

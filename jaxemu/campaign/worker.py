@@ -13,6 +13,7 @@ from jaxemu.campaign.folder import Task
 from jaxemu.campaign.task import attempt
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status of a worker that was told to stop
+STARTED = None  # the reply that precedes each outcome, once the slow imports are done
 
 
 def main() -> None:
@@ -28,20 +29,27 @@ def _serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    packed = pickle.load(requests)
+    packed, timeout = pickle.load(requests)
     tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, tasks), daemon=True).start()
     simulator = None
     while True:
         task = tasks.get()
         try:
-            simulator = simulator or pickle.loads(packed)
-            outcome = attempt(simulator, task)
+            if simulator is None:
+                simulator = pickle.loads(packed)
         except Exception:
-            outcome = traceback.format_exc()
-        sys.stdout.flush()
-        pickle.dump(outcome, replies)
-        replies.flush()
+            _reply(replies, STARTED)
+            _reply(replies, traceback.format_exc())
+        else:
+            _reply(replies, STARTED)
+            _reply(replies, attempt(simulator, task, timeout))
+
+
+def _reply(replies: BinaryIO, message: object) -> None:
+    sys.stdout.flush()
+    pickle.dump(message, replies)
+    replies.flush()
 
 
 def _listen(requests: BinaryIO, tasks: "queue.SimpleQueue[Task]") -> None:

@@ -60,7 +60,17 @@ def run(
     export: Annotated[
         bool, typer.Option("--export", help="Only write a job array for --command.")
     ] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Stop a run that takes longer; it counts as failed."),
+    ] = None,
     retry: Annotated[bool, typer.Option(help="Try again the runs that failed before.")] = True,
+    accept_change: Annotated[
+        bool,
+        typer.Option(
+            "--accept-change", help="Keep the finished runs although the simulator has changed."
+        ),
+    ] = False,
 ) -> None:
     """Run a simulator on each row of a design; repeat to resume.
 
@@ -73,11 +83,14 @@ def run(
         raise ValueError("Choose one simulator: --function, --command or --camb.")
     if export and command is None:
         raise ValueError("--export writes a job array for a --command.")
+    if export and timeout is not None:
+        raise ValueError("A job array takes its time limit from the batch system, not --timeout.")
     if camb is None and (k or z):
         raise ValueError("--k and --z go with --camb.")
 
     from jaxemu import campaign
     from jaxemu.campaign.command import Command
+    from jaxemu.campaign.driver import Execution, open_campaign
     from jaxemu.cli.parameters import design_table, parameters
     from jaxemu.io.ranges import read_ranges
 
@@ -86,52 +99,60 @@ def run(
     simulator: Any
     if command is not None:
         simulator = Command(command, space.names, fixed)
-        if not (export or scheduler):
-            simulator.require_program()
     elif function is not None:
         simulator = _with_fixed(_load_function(function, by_value=bool(scheduler)), fixed)
     else:
         simulator = _camb(camb, k or _K, z or _Z, given, theta)
 
-    _start(out, ranges, given, theta)
-    if export:
-        jobs = campaign.export(simulator, space, theta, out)
-        submit = f"Submit with: sbatch --array={jobs.indices} {shlex.quote(str(jobs.script))}"
-        say(submit if jobs.runs else "Every run has finished.")
-        return
-    try:
-        results = campaign.run(
-            simulator, space, theta, out, workers=workers, scheduler=scheduler, retry=retry
-        )
-    except KeyboardInterrupt:
-        say(f"The finished runs are in {out}. Repeat the command to resume.")
-        raise
+    execution = None if export else Execution(simulator, workers, scheduler, timeout)
+    _require_same_fixed(out, given)
+    with open_campaign(simulator, space, theta, out, retry or export, accept_change) as opened:
+        _copy_ranges(out, ranges, given)
+        if execution is None:
+            jobs = opened.export(simulator)
+            submit = f"Submit with: sbatch --array={jobs.indices} {shlex.quote(str(jobs.script))}"
+            say(submit if jobs.runs else "Every run has finished.")
+            return
+        try:
+            opened.run(execution, progress=True)
+        except KeyboardInterrupt:
+            say(f"The finished runs are in {out}. Repeat the command to resume.")
+            raise
+    results = campaign.collect(out)
     if not len(results.runs):
         raise ValueError(f"No run finished. Their errors are in {out / 'failed'}.")
     errors = f" The others' errors are in {out / 'failed'}." if results.failed else ""
     say(f"{len(results.runs)} finished runs are in {out}.{errors}")
 
 
-def _start(out: Path, ranges: Path, given: "Ranges", theta: "np.ndarray") -> None:
-    """Open the campaign, with a copy of the ranges for `jaxemu fit` and for a resume to check."""
-    from jaxemu.campaign.folder import Folder
-    from jaxemu.cli.parameters import RANGES_COPY
-    from jaxemu.io.atomic import atomic_write
-    from jaxemu.io.ranges import read_ranges
-
-    copy = out / RANGES_COPY
-    before = read_ranges(copy) if copy.exists() else given
+def _require_same_fixed(out: Path, given: "Ranges") -> None:
+    before = _earlier_ranges(out) or given
     if before.fixed != given.fixed:
         raise ValueError(
             f"The runs in {out} were made with {before.fixed} fixed, not {given.fixed}. "
             "Choose another folder."
         )
-    Folder(out).start(given.space.names, theta)
-    if not copy.exists():
+
+
+def _copy_ranges(out: Path, ranges: Path, given: "Ranges") -> None:
+    """Leave the ranges in the campaign, for `jaxemu fit` and for a resume to check."""
+    from jaxemu.cli.parameters import RANGES_COPY
+    from jaxemu.io.atomic import atomic_write
+
+    copy = out / RANGES_COPY
+    before = _earlier_ranges(out)
+    if before is None:
         with atomic_write(copy) as file:
             file.write(ranges.read_bytes())
     elif before.space.limits != given.space.limits:
         say(f"Warning: {copy} has the earlier ranges. Give the new ones to fit with --ranges.")
+
+
+def _earlier_ranges(out: Path) -> "Ranges | None":
+    from jaxemu.cli.parameters import RANGES_COPY
+    from jaxemu.io.ranges import read_ranges
+
+    return read_ranges(out / RANGES_COPY) if (out / RANGES_COPY).exists() else None
 
 
 def _load_function(where: str, by_value: bool) -> Callable[..., Any]:
@@ -156,7 +177,7 @@ def _load_function(where: str, by_value: bool) -> Callable[..., Any]:
 
 
 def _with_fixed(function: Callable[..., Any], fixed: Mapping[str, Any]) -> Callable[..., Any]:
-    return lambda params: function({**fixed, **params})
+    return (lambda params: function({**fixed, **params})) if fixed else function
 
 
 def _camb(recipe: Any, k: str, z: str, given: "Ranges", theta: "np.ndarray") -> Callable[..., Any]:

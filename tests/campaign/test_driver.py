@@ -53,10 +53,13 @@ def test_each_kind_of_failure_costs_one_run(space, theta, tmp_path):
     np.testing.assert_array_equal(results["x"], [[-0.25, 0.1], [1, 0.9]])
 
     log = tmp_path / "log"
+    fixed = logging_simulator(log)
+    with pytest.raises(ValueError, match="accept_change=True"):
+        campaign.run(fixed, space, theta, tmp_path, workers=0)
     with pytest.warns(campaign.FailedRunsWarning):
-        campaign.run(logging_simulator(log), space, theta, tmp_path, workers=0, retry=False)
+        campaign.run(fixed, space, theta, tmp_path, workers=0, retry=False, accept_change=True)
     assert started(log) == []
-    assert not campaign.run(logging_simulator(log), space, theta, tmp_path, workers=0).failed
+    assert not campaign.run(fixed, space, theta, tmp_path, workers=0).failed
     assert started(log) == [1, 2, 3, 4]
 
 
@@ -77,7 +80,7 @@ jaxemu.campaign.run(simulate, space, %s, "runs", workers=1)
 """
 
 
-@pytest.mark.parametrize("stop", ["kill", "Ctrl-C"])
+@pytest.mark.parametrize("stop", ["kill", "terminate", "Ctrl-C"])
 def test_a_stopped_campaign_resumes_without_repeating_or_losing_a_run(space, theta, tmp_path, stop):
     (tmp_path / "driver.py").write_text(DRIVER % theta.tolist())
     pid = tmp_path / "pid"
@@ -88,13 +91,16 @@ def test_a_stopped_campaign_resumes_without_repeating_or_losing_a_run(space, the
         finally:
             if stop == "kill":
                 driver.kill()
+            elif stop == "terminate":
+                driver.terminate()
             else:  # a terminal signals the whole group
                 os.killpg(driver.pid, signal.SIGINT)
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     assert campaign.collect(tmp_path / "runs").pending == (3, 4, 5)
 
     log = tmp_path / "log"
-    results = campaign.run(logging_simulator(log), space, theta, tmp_path / "runs", workers=1)
+    simulate = logging_simulator(log)
+    results = campaign.run(simulate, space, theta, tmp_path / "runs", workers=1, accept_change=True)
     assert started(log) == [3, 4, 5]
     np.testing.assert_array_equal(results.y, theta)
 
@@ -163,6 +169,70 @@ def test_dask_warns_of_threads_and_keeps_every_finished_run_on_ctrl_c(
     np.testing.assert_array_equal(campaign.collect(tmp_path / "runs").y, theta)
 
 
+def test_dask_takes_a_large_simulator_and_stops_a_hung_run(space, theta, tmp_path):
+    from distributed import Client
+
+    table = np.linspace(0, 1, 50_000)
+
+    def simulate(params):
+        time.sleep(600 if params["a"] == 1 else 0)
+        return params["b"] * table[-3:]
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
+    options |= {"protocol": "tcp", "processes": False, "n_workers": 1, "threads_per_worker": 1}
+    with Client(**options) as client:
+        results = campaign.run(simulate, space, theta[2:], tmp_path / "large", scheduler=client)
+        np.testing.assert_array_equal(results.y, theta[2:, 1:] * table[-3:])
+        for name, hanging in {"function": simulate, "command": "sleep {run}00"}.items():
+            with pytest.warns(campaign.FailedRunsWarning, match="run 1: .* time limit of 0.5 s"):
+                campaign.run(
+                    hanging, space, theta[:2], tmp_path / name, scheduler=client, timeout=0.5
+                )
+
+
+def test_a_hung_function_costs_one_run_and_leaves_no_child(space, theta, tmp_path):
+    def simulate(params):
+        if params["a"] == 1:
+            (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            time.sleep(600)
+        return params["b"]
+
+    with pytest.warns(campaign.FailedRunsWarning, match="run 1: .* time limit of 0.5 s"):
+        results = campaign.run(simulate, space, theta, tmp_path, workers=1, timeout=0.5)
+    np.testing.assert_array_equal(results.y, np.delete(theta[:, 1], 1))
+    child = int((tmp_path / "pid").read_text())
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.filterwarnings("ignore:.*converting a masked element")
+def test_a_masked_value_fails_its_run(space, theta, tmp_path):
+    from astropy.utils.masked import Masked
+
+    holed = np.ma.masked_equal([1, -999], -999)
+    returns = [
+        holed,
+        {"x": holed},
+        [np.ones(2), holed],
+        [1.0, np.ma.masked],
+        Masked([1.0, 2.0], mask=[True, False]),
+        np.ma.masked_equal([1, 2], -999),
+    ]
+    with pytest.warns(campaign.FailedRunsWarning):
+        results = campaign.run(lambda p: returns[int(p["a"])], space, theta, tmp_path, workers=0)
+    places = ["output[1]", "x[1]", "output[1, 1]", "output[1]", "output[0]"]
+    assert list(results.failed.values()) == [f"{place} is masked" for place in places]
+    np.testing.assert_array_equal(results.y, [[1, 2]])
+
+
+def test_a_second_driver_in_the_same_process_is_refused(space, theta, tmp_path):
+    def simulate(params):
+        return campaign.export("echo {a} {b}", space, theta, tmp_path)
+
+    with pytest.warns(campaign.FailedRunsWarning, match="already running"):
+        campaign.run(simulate, space, theta[:1], tmp_path, workers=0)
+
+
 def test_a_design_may_grow_but_not_change(space, theta, tmp_path):
     log = tmp_path / "log"
     simulate = logging_simulator(log)
@@ -189,6 +259,10 @@ def test_bad_input_is_refused_before_anything_runs(space, theta, tmp_path):
     lock = threading.Lock()
     with pytest.raises(ValueError, match="outside the range"):
         campaign.run(len, space, theta + 1, tmp_path)
+    with pytest.raises(ValueError, match="positive number of seconds"):
+        campaign.run(len, space, theta, tmp_path, timeout=0)
+    with pytest.raises(ValueError, match="timeout needs a worker"):
+        campaign.run(len, space, theta, tmp_path, timeout=1, workers=0)
     with pytest.raises(ValueError, match="not a campaign"):
         campaign.collect(tmp_path)
     with pytest.raises(ValueError, match="workers=0"):
