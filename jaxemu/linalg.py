@@ -34,6 +34,11 @@ def qr(
     return basis, upper
 
 
+def qr_triangle(matrix: Float[Array, "*batch m n"]) -> Float[Array, "*batch n n"]:
+    """The triangle of `qr` alone, in half the time."""
+    return _triangle.bind(matrix)[0]
+
+
 def solve_lower(
     lower: Float[ArrayLike, "*batch n n"],
     columns: Float[ArrayLike, "*batch n k"],
@@ -65,7 +70,7 @@ def _stacked(name: str, operation: Callable[..., Sequence[Array]]) -> Primitive:
         return [result.reshape(batch + result.shape[1:]) for result in results]
 
     def types(*stacks: Any, **options: bool) -> Any:
-        return jax.make_jaxpr(partial(operation, **options))(*stacks).out_avals
+        return jax.make_jaxpr(partial(_by_device, operation, **options))(*stacks).out_avals
 
     def eager(*stacks: Array, **options: bool) -> Any:
         with jax.disable_jit(False):
@@ -77,10 +82,21 @@ def _stacked(name: str, operation: Callable[..., Sequence[Array]]) -> Primitive:
     )
     primitive.def_impl(eager)
     primitive.def_abstract_eval(types)
-    mlir.register_lowering(primitive, mlir.lower_fun(operation))
-    mlir.register_lowering(primitive, mlir.lower_fun(in_turn), platform="cpu")
+    mlir.register_lowering(primitive, mlir.lower_fun(partial(_by_device, operation)))
+    mlir.register_lowering(primitive, mlir.lower_fun(partial(_by_device, in_turn)), platform="cpu")
     batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
     return primitive
+
+
+def _by_device(function: Callable[..., Any], *stacks: Array, **options: bool) -> Any:
+    """Where a stack is split over an explicit mesh, each device works on its own matrices."""
+    for sharding in (jax.typeof(stack).sharding for stack in stacks):
+        if any(leading := tuple(sharding.spec)[:-2]):
+            spec = jax.P(*leading, None, None)
+            with jax.sharding.use_abstract_mesh(sharding.mesh):
+                local = jax.shard_map(partial(function, **options), out_specs=spec)
+                return local(*(jax.reshard(stack, spec) for stack in stacks))
+    return function(*stacks, **options)
 
 
 def _batch(
@@ -130,6 +146,11 @@ def _qr_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
     return [basis, upper], [moved - matmul(basis, triangle), matmul(triangle, upper)]
 
 
+def _triangle_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    values, changes = _qr_jvp(primals, tangents)
+    return values[1:], changes[1:]
+
+
 def _solve_jvp(primals: Sequence[Array], tangents: Sequence[Any], **options: bool) -> Any:
     (solved,) = _solve.bind(*primals, **options)
     of_lower, of_columns = tangents
@@ -152,8 +173,10 @@ _cholesky = _stacked(
     "safe_cholesky", lambda matrix: [jax.lax.linalg.cholesky(matrix, symmetrize_input=False)]
 )
 _qr = _stacked("safe_qr", partial(jax.lax.linalg.qr, full_matrices=False))
+_triangle = _stacked("safe_triangle", lambda matrix: [jnp.linalg.qr(matrix, mode="r")])
 _solve = _stacked("safe_solve", _lapack_solve)
 ad.primitive_jvps[_cholesky] = _cholesky_jvp
 ad.primitive_jvps[_qr] = _qr_jvp
+ad.primitive_jvps[_triangle] = _triangle_jvp
 ad.primitive_jvps[_solve] = _solve_jvp
 ad.primitive_transposes[_solve] = _solve_transpose

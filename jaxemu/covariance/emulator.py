@@ -164,7 +164,7 @@ def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
     scale = abs(model.frame.root).max(1, keepdims=True)
 
     def at(point: Array) -> Array:
-        lower = linalg.qr((model._root(point) / scale).T)[1].T
+        lower = linalg.qr_triangle((model._root(point) / scale).T).T
         return scale * lower * jnp.sign(jnp.diag(lower))[None]
 
     return over_rows(at, theta)

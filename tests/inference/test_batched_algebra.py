@@ -7,6 +7,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.scipy.linalg import solve_triangular
 
 from jaxemu import Space, fit_covariance, linalg
@@ -23,6 +24,7 @@ def stacked_lapack_calls(function, *arguments):
 
 def ours(matrix, shared):
     basis, upper = linalg.qr(matrix)
+    upper = (upper + linalg.qr_triangle(matrix)) / 2
     lower = linalg.cholesky(matrix.T @ matrix)
     solved = linalg.solve_lower(lower + upper, basis.T, transposed=True, unit_diagonal=True)
     return linalg.solve_lower(shared, solved) + linalg.solve_lower(lower, shared)[:, :1]
@@ -97,7 +99,22 @@ for _ in range(12):
     assert np.isfinite(joint(points)).all()
 """
 
+ON_A_MESH = """
+import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+from jaxemu.inference import Likelihood
 
-def test_two_summed_likelihoods_finish_under_vmap():
-    result = subprocess.run([sys.executable, "-c", TWO_LIKELIHOODS], capture_output=True, text=True)
+likelihood = Likelihood(lambda p: jnp.zeros(2), np.zeros(2), lambda p: p["a"] * jnp.eye(2))
+mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+a = np.linspace(1, 2, 8)
+with jax.set_mesh(mesh):
+    rows = {"a": jax.device_put(a, jax.P("rows"))}
+    value, slope = jax.jit(jax.vmap(jax.value_and_grad(likelihood)))(rows)
+np.testing.assert_allclose([value, slope["a"]], [-np.log(2 * np.pi * a), -1 / a], rtol=1e-5)
+"""
+
+
+@pytest.mark.parametrize("program", [TWO_LIKELIHOODS, ON_A_MESH], ids=["summed", "on a mesh"])
+def test_likelihoods_finish_under_vmap(program):
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
