@@ -6,6 +6,7 @@ as they hold paths and line numbers, and nothing but the name of an imported fun
 """
 
 import ast
+import copyreg
 import dataclasses
 import dis
 import hashlib
@@ -206,7 +207,8 @@ def _closure(function: FunctionType) -> dict[str, object]:
 def _pickled_state(value: Any) -> object:
     """What a library's object would be rebuilt from, such as a spline's knots."""
     try:
-        recipe = value.__reduce_ex__(4)
+        registered = copyreg.dispatch_table.get(type(value))  # as NumPy's functions are
+        recipe = registered(value) if registered else value.__reduce_ex__(4)
     except Exception:  # an open file or a lock has no such state
         return None
     if isinstance(recipe, str):

@@ -41,6 +41,7 @@ PAIRS = {
     "value (an array)": lambda new: closure(np.arange(5000) == 2500 + new),
     "value (a dict)": lambda new: closure({"grid": {"n": 64 + new}}),
     "value (a spline)": lambda new: closure(CubicSpline([0, 1, 2], [0, 1, 4 + new])),
+    "value (a NumPy function)": lambda new: closure(np.sin if new else np.cos),
     "recipe": lambda new: Camb([0.1], [0], recipe="hmcode" if new else "halofit"),
     "z": lambda new: Camb([0.1], [new]),
     "fixed": lambda new: Camb([0.1], [0], fixed={"h": 0.7 + new / 100}),
