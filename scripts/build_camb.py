@@ -8,8 +8,9 @@ from importlib.metadata import version
 import camb_parts
 import camb_runs
 import shipping
+from shipped_runs import checked_run
 
-from jaxemu import campaign
+import jaxemu
 from jaxemu.cosmo import PowerSpectrum
 from jaxemu.cosmo.power import FEEDBACK
 from jaxemu.cosmo.power_parameters import PowerParameters
@@ -44,7 +45,10 @@ def scores(pk, tests):
         "gravity_only": (pk.gravity_only().predict(theta[:, :-1], k, z), tests["gravity"]),
         "nonlinear": (pk.predict(theta, k, z), tests["power"]),
     }
-    result = {"test_runs": len(theta), "A_s_worst": abs(pk.A_s(theta) / tests["A_s"] - 1).max()}
+    result = {
+        "test_runs": len(theta),
+        "A_s_worst": shipping.worst_amplitude(pk, theta, tests["A_s"]),
+    }
     for name, (p, truth) in predictions.items():
         for suffix, where in (("", core), ("_elsewhere", ~core)):
             columns = (array[:, where] for array in (p.mean, p.std, truth))
@@ -52,33 +56,30 @@ def scores(pk, tests):
     return result
 
 
-def simulate(folder, workers):
-    jobs = {
-        "training": (camb_runs.simulate, camb_runs.design(TRAINING_RUNS)),
-        "test": (camb_runs.simulate_test, camb_runs.test_design(TEST_RUNS)),
-    }
-    results = [
-        campaign.run(simulator, camb_runs.SPACE, theta, folder / name, workers=workers)
-        for name, (simulator, theta) in jobs.items()
-    ]
-    if failed := [str(result) for result in results if result.failed]:
-        raise SystemExit("\n".join(failed))
-    return results
+def simulate(function, theta, name, options):
+    return checked_run(function, camb_runs.SPACE, theta, options.folder / name, options.workers)
 
 
-def main():
-    options = shipping.options(__doc__)
-    runs, tests = simulate(options.folder, options.workers)
+def build(options):
+    runs = simulate(camb_runs.simulate, camb_runs.design(TRAINING_RUNS), "training", options)
+    tests = simulate(camb_runs.simulate_test, camb_runs.test_design(TEST_RUNS), "test", options)
     pk = assemble(runs)
-    shipping.save(
+    return shipping.with_record(
         pk,
-        options.out / "camb.npz",
         description=DESCRIPTION,
         source=f"CAMB {version('camb')}",
         runs=TRAINING_RUNS,
         credits=CREDITS,
         scores=scores(pk, tests),
     )
+
+
+def main():
+    options = shipping.options(__doc__, keep="only score the shipped model at its edges")
+    pk = jaxemu.load("camb") if options.keep else build(options)
+    theta = shipping.defaults_and_corners(camb_runs.SPACE)
+    edges = simulate(camb_runs.simulate_test, theta, "edges", options)
+    shipping.save(pk, options.out / "camb.npz", scores(pk, edges))
 
 
 if __name__ == "__main__":

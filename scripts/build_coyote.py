@@ -4,8 +4,9 @@ from importlib.metadata import version
 
 import numpy as np
 import shipping
-from shipped_runs import COYOTE_K, COYOTE_Z, coyote_runs
+from shipped_runs import COYOTE_K, COYOTE_Z, coyote_edge_runs, coyote_runs
 
+import jaxemu
 from jaxemu.cosmo import PowerSpectrum, coyote, fit_power
 
 DESCRIPTION = (
@@ -21,8 +22,17 @@ CREDITS = [
 DESIGN, TABLE_3, RANDOM = slice(37), slice(37, 47), slice(47, None)
 
 
-def main():
-    options = shipping.options(__doc__)
+def scores(pk, runs, rows):
+    theta, k, z = runs.theta[rows], COYOTE_K, COYOTE_Z
+    return {
+        "nonlinear": shipping.tested(pk.predict(theta, k, z), runs["power"][rows]),
+        "linear": shipping.tested(pk.predict(theta, k, z, linear=True), runs["linear"][rows]),
+        "A_s_worst": shipping.worst_amplitude(pk, theta, runs["A_s"][rows]),
+        "test_runs": len(theta),
+    }
+
+
+def build(options):
     runs = coyote_runs(options.folder, options.workers)
     theta, power, linear, k, z = runs.theta, runs["power"], runs["linear"], COYOTE_K, COYOTE_Z
     coyote.SPECTRA_FILE.parent.mkdir(exist_ok=True)
@@ -42,15 +52,16 @@ def main():
         fixed=fixed,
         info=fitted.info,
     )
-    scores = {
-        "table_3": shipping.tested(pk.predict(theta[TABLE_3], k, z), power[TABLE_3]),
-        "nonlinear": shipping.tested(pk.predict(theta[RANDOM], k, z), power[RANDOM]),
-        "linear": shipping.tested(pk.predict(theta[RANDOM], k, z, linear=True), linear[RANDOM]),
-        "A_s_worst": abs(pk.A_s(theta[RANDOM]) / runs["A_s"][RANDOM] - 1).max(),
-        "test_runs": len(theta[RANDOM]),
-    }
+    table_3 = {"table_3": scores(pk, runs, TABLE_3)["nonlinear"]}
     record = {"description": DESCRIPTION, "source": f"CAMB {version('camb')}", "credits": CREDITS}
-    shipping.save(pk, options.out / "coyote.npz", scores=scores, **record)
+    return shipping.with_record(pk, scores=table_3 | scores(pk, runs, RANDOM), **record)
+
+
+def main():
+    options = shipping.options(__doc__, keep="only score the shipped model at its edges")
+    pk = jaxemu.load("coyote") if options.keep else build(options)
+    edges = coyote_edge_runs(options.folder, options.workers)
+    shipping.save(pk, options.out / "coyote.npz", scores(pk, edges, slice(None)))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
-"""Rebuild the shipped `mira-titan` and `mira-titan-cb` models: 212 CAMB runs, about 25 minutes."""
+"""Rebuild the shipped `mira-titan` and `mira-titan-cb` models: 296 CAMB runs, about 30 minutes."""
 
+import dataclasses
 from importlib.metadata import version
 
+import mira_titan_linear
 import mira_titan_tables as tables
 import numpy as np
 import shipping
-from shipped_runs import LINEAR_TESTS, mira_titan_linear_runs
+from mira_titan_linear import PARAMETERS, as_tabulated, formula
+from shipped_runs import RANDOM_TESTS, mira_titan_linear_runs, mira_titan_linear_tests
 
 import jaxemu
 from jaxemu.cosmo import PowerSpectrum, fit_power
-from jaxemu.cosmo.approximate import Recipe, approximate_power
-from jaxemu.cosmo.power_fit import physics_baseline
 from jaxemu.cosmo.power_parameters import PowerParameters
 
 MODELS = {"tot": ("mira-titan", "total"), "cb": ("mira-titan-cb", "cold")}
@@ -26,37 +27,9 @@ CREDITS = [
     "MIRA-TITAN-LICENSE beside this file",
     shipping.CAMB_CREDIT,
 ]
-PARAMETERS = PowerParameters(tables.SPACE)
 FOLDS = 10
-TRAIN, TEST = slice(-LINEAR_TESTS), slice(-LINEAR_TESTS, None)
-
-
-def formula(table, theta, nonlinear):
-    _, k, z, _ = tables.read(table)
-    recipe = Recipe(True, nonlinear, table == "cb", dynamic_dark_energy=True)
-    return physics_baseline(PARAMETERS, theta, k, z, "1/Mpc", recipe)
-
-
-def formula_amplitude(params):
-    """A_s / sigma_8^2 by the fitting formulae."""
-    unit_sigma, unit_a_s = (
-        approximate_power(params | amplitude, 0.1, nonlinear=False)
-        for amplitude in ({"sigma_8": 1.0}, {"A_s": 1e-9})
-    )
-    return 1e-9 * unit_sigma / unit_a_s
-
-
-def as_tabulated(table, theta, power):
-    cold_share = 1 - theta[:, -1] / theta[:, 0] if table == "cb" else np.ones(len(theta))
-    return power * cold_share[:, None, None] ** 2
-
-
-def fit_linear(table, theta, linear):
-    def baseline(points):
-        return formula(table, points, nonlinear=False)
-
-    y = as_tabulated(table, theta, linear)
-    return jaxemu.fit(tables.SPACE, theta, y, "log", baseline=baseline, method="map", kernels=3)
+RANDOM = slice(RANDOM_TESTS)
+EDGES = slice(RANDOM_TESTS, None)
 
 
 def cross_validate(emulator):
@@ -72,44 +45,48 @@ def cross_validate(emulator):
     return shipping.summary(mean, std, emulator.y)
 
 
-def build(table, runs, amplitude, folder):
-    (name, matter), (theta, k, z, power) = MODELS[table], tables.read(table)
-    linear = fit_linear(table, runs.theta[TRAIN], runs[table][TRAIN])
+def fit_simulations(table, linear):
+    """The nonlinear spectrum, over a baseline of the `linear` term with Halofit's boost."""
+    theta, k, z, power = tables.read(table)
+    camb = PowerSpectrum(PARAMETERS, (linear,))
 
     def boosted_camb(points):
-        return linear(points) * formula(table, points, True) / formula(table, points, False)
+        return camb(points, k, z) * formula(table, points, True) / formula(table, points)
 
-    fitted = fit_power(tables.SPACE, theta, k, z, power, matter=matter, baseline=boosted_camb)
-    pk = PowerSpectrum.from_emulators(
-        shipping.compact(fitted.emulator),
-        k,
-        z,
-        linear=shipping.compact(linear),
-        amplitude=amplitude,
-        info=fitted.info,
+    fitted = fit_power(
+        tables.SPACE, theta, k, z, power, matter=MODELS[table][1], baseline=boosted_camb
     )
-    tests = runs.theta[TEST]
-    truth = as_tabulated(table, tests, runs[table][TEST])
-    scores = {
-        "nonlinear_10_fold": cross_validate(fitted.emulator),
-        "linear": shipping.tested(pk.predict(tests, k, z, linear=True), truth),
-        "A_s_worst": abs(pk.A_s(tests) / runs["A_s"][TEST] - 1).max(),
-        "test_runs": LINEAR_TESTS,
-    }
+    pk = PowerSpectrum.from_emulators(shipping.compact(fitted.emulator), k, z, info=fitted.info)
     source = f"pyccl {version('pyccl')}; linear spectra from CAMB {version('camb')}"
     record = {"description": DESCRIPTIONS[table], "source": source, "credits": CREDITS}
     record |= {"mean_density": "total"} if table == "cb" else {}
-    shipping.save(pk, folder / f"{name}.npz", scores=scores, **record)
+    scores = {"nonlinear_10_fold": cross_validate(fitted.emulator)}
+    return shipping.with_record(pk, scores=scores, **record)
+
+
+def linear_scores(pk, table, tests, rows):
+    _, k, z, _ = tables.read(table)
+    theta = tests.theta[rows]
+    truth = as_tabulated(table, theta, tests[table][rows])
+    return {
+        "linear": shipping.tested(pk.predict(theta, k, z, linear=True), truth),
+        "A_s_worst": shipping.worst_amplitude(pk, theta, tests["A_s"][rows]),
+        "test_runs": len(theta),
+    }
 
 
 def main():
-    options = shipping.options(__doc__)
+    options = shipping.options(__doc__, keep="keep the shipped nonlinear spectra")
     runs = mira_titan_linear_runs(options.folder, options.workers)
-    amplitude = shipping.amplitude(
-        tables.SPACE, runs.theta[TRAIN], runs["A_s"][TRAIN], formula_amplitude
-    )
-    for table in MODELS:
-        build(table, runs, amplitude, options.out)
+    tests = mira_titan_linear_tests(options.folder, options.workers)
+    parameters = PowerParameters(tables.SPACE, amplitude=mira_titan_linear.amplitude(runs))
+    for table, (name, _) in MODELS.items():
+        linear = mira_titan_linear.linear_term(table, runs)
+        pk = jaxemu.load(name) if options.keep else fit_simulations(table, linear)
+        pk = dataclasses.replace(pk, parameters=parameters, linear_part=linear)
+        scores = {**pk.info["scores"], **linear_scores(pk, table, tests, RANDOM)}
+        pk = shipping.with_record(pk, scores=scores)
+        shipping.save(pk, options.out / f"{name}.npz", linear_scores(pk, table, tests, EDGES))
 
 
 if __name__ == "__main__":

@@ -18,9 +18,7 @@ import jaxemu
 from jaxemu import Range, Space
 from jaxemu.alignment import Alignment, Axis
 from jaxemu.cosmo.approximate import PIVOT
-from jaxemu.cosmo.background import growth_of
 from jaxemu.cosmo.eisenstein_hu import sound_horizon
-from jaxemu.cosmo.parameters import Cosmology, for_each
 from jaxemu.cosmo.power_parameters import PowerParameters
 from jaxemu.cosmo.power_terms import Term
 from jaxemu.spline import Spline
@@ -182,22 +180,13 @@ def feedback_term(runs):
     return Term(Surface.of([emulator], rows, columns), "baryons", K_RANGE, Z_RANGE)
 
 
-def ln_growth(theta):
-    """ln D(0) at a reference omega_m, which leaves it a function of Omega_m, w_0 and w_a."""
-    values = named(theta)
-    h = np.sqrt(0.14 / values["Omega_m"])
-    with jax.enable_x64():
-        cosmology = Cosmology(0.14, h, w_0=values["w_0"], w_a=values["w_a"])
-        return np.log(for_each(growth_of, cosmology, 0.0))
-
-
 def amplitude(runs):
     """A_s / sigma_8^2: the growth factor, which costs nothing to sample, times the rest."""
     free, theta = design(GROWTH_RUNS), runs["draws"][:, :AMPLITUDE_DRAWS]
     ratio = np.log(runs["A_s"][:, :AMPLITUDE_DRAWS] / named(theta)["sigma_8"] ** 2)
     names = (*SOLVED, "n_s")
     parts = [
-        fit(GROWTH, free, -2 * ln_growth(free), kernel=SMOOTH),
-        fit(names, theta, ratio + 2 * ln_growth(theta)),
+        fit(GROWTH, free, -2 * shipping.ln_growth(named(free)), kernel=SMOOTH),
+        fit(names, theta, ratio + 2 * shipping.ln_growth(named(theta))),
     ]
     return jaxemu.combine(inputs(names, theta)[0], parts)

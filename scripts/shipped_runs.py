@@ -11,14 +11,15 @@ from scipy.stats import qmc
 from jaxemu import Space, campaign
 from jaxemu.cosmo import CambSimulator, coyote, simulator
 from jaxemu.cosmo.parameters import T_CMB
+from jaxemu.cosmo.power_parameters import PowerParameters
 
 COYOTE_K = np.logspace(-3, 0.12, 200)
 COYOTE_Z = np.linspace(0, 1, 11)
 COYOTE_TESTS = 30
 LINEAR_EXTRA = 81
 LINEAR_EDGES = 32
+LINEAR_EARLY = 32
 RANDOM_TESTS = 20
-TILTS = np.linspace(0.85, 1.05, 5)
 TAIL_K = np.geomspace(5e-5, 100, 190)
 # With feedback HMcode overflows by z = 1000.
 TAIL_Z = np.r_[np.arange(0, 4, 0.25), 4, 4.5, 5, 6, 7, 8, 10, 12, 15, 20, 30, 50, 100, 200, 500]
@@ -28,7 +29,7 @@ TAIL_RUNS = {"camb": 12, "mira-titan": 8}
 simulator.RECIPES["linear"] = dataclasses.replace(simulator.RECIPES["halofit"], T_cmb=T_CMB)
 
 
-def _run(function, space, theta, folder, workers):
+def checked_run(function, space, theta, folder, workers):
     results = campaign.run(function, space, theta, folder, workers=workers)
     if results.failed:
         raise SystemExit(str(results))
@@ -38,14 +39,16 @@ def _run(function, space, theta, folder, workers):
 def coyote_runs(folder, workers=1):
     """Table 1's 37 cosmologies, Table 3's 10, and then random tests."""
     theta = np.r_[coyote.DESIGN, coyote.TESTS, coyote.SPACE.sample(COYOTE_TESTS, seed=2009)]
-    return _run(CambSimulator(COYOTE_K, COYOTE_Z), coyote.SPACE, theta, folder / "coyote", workers)
+    return checked_run(
+        CambSimulator(COYOTE_K, COYOTE_Z), coyote.SPACE, theta, folder / "coyote", workers
+    )
 
 
 def coyote_edge_runs(folder, workers=1):
     """Further tests, at the default w_0 and at corners."""
     theta = shipping.defaults_and_corners(coyote.SPACE)
     function = CambSimulator(COYOTE_K, COYOTE_Z)
-    return _run(function, coyote.SPACE, theta, folder / "coyote-edges", workers)
+    return checked_run(function, coyote.SPACE, theta, folder / "coyote-edges", workers)
 
 
 def _recast(transfer, **settings):
@@ -59,31 +62,45 @@ def _linear_spectra(params):
     transfer = CambSimulator(k, z, "linear").transfer(params)
     total = transfer.spectra(params["n_s"], params["sigma_8"])
     cold = _recast(transfer, matter="cold").spectra(params["n_s"], params["sigma_8"])
-    by_tilt = [transfer.spectra(n_s, params["sigma_8"])["A_s"] for n_s in TILTS]
-    return {
-        "tot": total["linear"],
-        "cb": cold["linear"],
-        "A_s": total["A_s"],
-        "A_s_by_tilt": np.array(by_tilt),
-    }
+    return {"tot": total["linear"], "cb": cold["linear"], "A_s": total["A_s"]}
+
+
+def early_dark_energy_design(n, seed):
+    """Points of Mira-Titan's domain with dark energy at recombination, evenly up to its largest.
+
+    Hardly any point of an even design is there.
+    """
+    unit = np.random.default_rng(seed).uniform(-0.3, 1.3, (20_000, len(tables.SPACE.names)))
+    theta = tables.SPACE.from_unit(unit.clip(0, 1))
+    share = PowerParameters(tables.SPACE).values(theta)["Omega_de_early"]
+    targets = np.linspace(0.05, 0.98 * share.max(), n)
+    return theta[np.unique(abs(share - targets[:, None]).argmin(1))]
 
 
 def mira_titan_linear_runs(folder, workers=1):
-    """Linear spectra on Mira-Titan's design, between its points and on the domain's faces."""
+    """Linear spectra on Mira-Titan's design, between its points and at the domain's faces."""
     rng = np.random.default_rng(0)
     dimensions = len(tables.SPACE.names)
     between = rng.beta(0.8, 0.8, (LINEAR_EXTRA, dimensions))
     faces = rng.uniform(-1, 2, (LINEAR_EDGES, dimensions)).clip(0, 1)
     between[:, -1] **= 2  # free streaming changes fastest at low mass
-    theta = np.r_[tables.read()[0], tables.SPACE.from_unit(np.r_[between, faces])]
-    return _run(_linear_spectra, tables.SPACE, theta, folder / "mira-titan-linear", workers)
+    designs = {
+        "linear": np.r_[tables.read()[0], tables.SPACE.from_unit(np.r_[between, faces])],
+        "early": early_dark_energy_design(LINEAR_EARLY, seed=0),
+    }
+    groups = [
+        checked_run(_linear_spectra, tables.SPACE, theta, folder / f"mira-titan-{name}", workers)
+        for name, theta in designs.items()
+    ]
+    runs = {name: np.concatenate([own[name] for own in groups]) for name in ("tot", "cb", "A_s")}
+    return runs | {"theta": np.concatenate([own.theta for own in groups])}
 
 
 def mira_titan_linear_tests(folder, workers=1):
     """The same at random points, at the defaults and at corners, which no fit sees."""
     random = tables.SPACE.sample(RANDOM_TESTS, seed=2023)
     theta = np.r_[random, shipping.defaults_and_corners(tables.SPACE)]
-    return _run(_linear_spectra, tables.SPACE, theta, folder / "mira-titan-tests", workers)
+    return checked_run(_linear_spectra, tables.SPACE, theta, folder / "mira-titan-tests", workers)
 
 
 def _wide_spectra(params):
@@ -109,5 +126,5 @@ def tail_runs(folder, workers=1):
     for name, space in spaces.items():
         unit = qmc.LatinHypercube(len(space.names), seed=0).random(TAIL_RUNS[name])
         theta = space.from_unit(camb_runs.toward_edges(unit))
-        results.append(_run(_wide_spectra, space, theta, folder / f"tails-{name}", workers))
+        results.append(checked_run(_wide_spectra, space, theta, folder / f"tails-{name}", workers))
     return results

@@ -5,11 +5,13 @@ import dataclasses
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxemu
 from jaxemu.basis import Basis
-from jaxemu.cosmo.parameters import DEFAULTS
+from jaxemu.cosmo.background import growth_of
+from jaxemu.cosmo.parameters import DEFAULTS, Cosmology, for_each
 from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA
 from jaxemu.io.stored import Info
 from jaxemu.loading import SHIPPED
@@ -22,11 +24,14 @@ CORNER_TESTS = 12
 CAMB_CREDIT = "CAMB: Lewis, Challinor & Lasenby (2000), ApJ 538, 473"
 
 
-def options(description):
+def options(description, keep=None):
+    """The command line. `keep` says what --keep spares, in a script that has it."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="where the CAMB runs are kept between calls")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=SHIPPED, help="the folder to write to")
+    if keep:
+        parser.add_argument("--keep", action="store_true", help=keep)
     return parser.parse_args()
 
 
@@ -62,19 +67,24 @@ def tested(prediction, truth):
     return summary(prediction.mean, prediction.std, truth)
 
 
-def amplitude(space, theta, a_s, baseline=None):
-    """The emulator of A_s / sigma_8^2, which does not depend on sigma_8.
+def worst_amplitude(pk, theta, a_s):
+    return abs(pk.A_s(theta) / a_s - 1).max()
 
-    `baseline` takes the other parameters by name.
-    """
+
+def ln_growth(values):
+    """ln D(0) at a reference omega_m, which leaves it a function of Omega_m, w_0 and w_a."""
+    h = np.sqrt(0.14 / values["Omega_m"])
+    with jax.enable_x64():
+        cosmology = Cosmology(0.14, h, w_0=values["w_0"], w_a=values["w_a"])
+        return np.log(for_each(growth_of, cosmology, 0.0))
+
+
+def amplitude(space, theta, a_s):
+    """The emulator of A_s / sigma_8^2, which does not depend on sigma_8."""
     columns = dict(zip(space.names, theta.T, strict=True))
     ratio = a_s / columns.pop("sigma_8") ** 2
-    others = {n: r for n, r in space.limits.items() if n in columns}
-    by_name = baseline and (lambda points: baseline(dict(zip(others, points.T, strict=True))))
-    emulator = jaxemu.fit(
-        jaxemu.Space(others), columns, ratio, "log", method="map", baseline=by_name
-    )
-    return emulator.without_runs()
+    others = jaxemu.Space({n: r for n, r in space.limits.items() if n in columns})
+    return jaxemu.fit(others, columns, ratio, "log", method="map").without_runs()
 
 
 def compact(emulator, keep_runs=False):
@@ -99,10 +109,14 @@ def compact(emulator, keep_runs=False):
     return dataclasses.replace(emulator, layers=layers, runs=runs)
 
 
-def save(pk, path, **record):
-    dataclasses.replace(pk, info=Info(pk.info, **record)).save(path)
-    print(
-        path.name,
-        f"{path.stat().st_size / 1e6:.2f} MB",
-        json.dumps(Info(record)["scores"], indent=2),
-    )
+def save(pk, path, edge_scores):
+    """Write the model with its scores at `defaults_and_corners`, which count for the worst A_s."""
+    worst = max(pk.info["scores"]["A_s_worst"], edge_scores["A_s_worst"])
+    pk = with_record(pk, scores={**pk.info["scores"], "A_s_worst": worst}, edge_scores=edge_scores)
+    pk.save(path)
+    scores = {name: pk.info[name] for name in ("scores", "edge_scores")}
+    print(path.name, f"{path.stat().st_size / 1e6:.2f} MB", json.dumps(scores, indent=2))
+
+
+def with_record(pk, **record):
+    return dataclasses.replace(pk, info=Info(pk.info, **record))

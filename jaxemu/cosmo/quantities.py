@@ -33,6 +33,13 @@ def _density_rules(kind: str) -> tuple[Rule, Rule]:
     )
 
 
+def _early_dark_energy(Omega_m: Any, w_0: Any, w_a: Any) -> Any:
+    """Dark energy's share of it and matter at recombination."""
+    a = 1e-3
+    dark_energy = (1 - Omega_m) * a ** (-3 * (w_0 + w_a)) * np.e ** (-3 * w_a * (1 - a))
+    return dark_energy / (dark_energy + Omega_m)
+
+
 RULES = (
     *(rule for kind in ("m", "b", "c", "nu") for rule in _density_rules(kind)),
     Rule("h", ("H0",), lambda H0: H0 / 100),
@@ -47,6 +54,9 @@ RULES = (
     Rule("f_nu", ("omega_nu", "omega_m"), lambda nu, matter: nu / matter),
     Rule("w_pivot", ("w_0", "w_a"), lambda w_0, w_a: w_0 + 0.3 * w_a),
     Rule("w_early", ("w_0", "w_a"), lambda w_0, w_a: w_0 + w_a),
+    Rule("Omega_de_early", ("Omega_m", "w_0", "w_a"), _early_dark_energy),
+    # Spectra vary as a root of the neutrinos' mass, until that is too small to matter.
+    Rule("softened_omega_nu", ("omega_nu",), lambda nu: nu + 5e-4),
 )
 
 

@@ -46,6 +46,26 @@ def test_mira_titan_agrees_with_the_published_emulator_within_both_errors(name, 
     assert (abs(misses) < 2).mean() > 0.95
 
 
+@pytest.mark.parametrize(
+    ("change", "amplitude", "linear"),
+    [
+        ({}, 1e-3, 2e-3),
+        ({"omega_nu": 3e-4, "h": 0.55}, 2e-3, 3e-3),  # CAMB's own sigma_8 integral errs by 0.13%
+        ({"w_0": -0.75, "w_a": 0.74, "h": 0.8}, 4e-3, 0.015),  # much dark energy at recombination
+    ],
+)
+def test_mira_titan_is_cambs_at_the_defaults_and_at_edges(change, amplitude, linear):
+    p = {"omega_m": 0.14, "omega_b": 0.022, "sigma_8": 0.82, "h": 0.7, "n_s": 0.97} | change
+    # This recipe samples the baryon wiggles coarsely, so k stays clear of them.
+    k, z = np.array([0.002, 0.01, 0.03, 0.5, 5]), np.array([0.0, 2.0])
+    run = CambSimulator(k, z, "hmcode")(p)
+    for name in ("mira-titan", "mira-titan-cb"):
+        np.testing.assert_allclose(jaxemu.load(name).A_s(p), run["A_s"], rtol=amplitude)
+    np.testing.assert_allclose(
+        jaxemu.load("mira-titan").linear(p, k, z), run["linear"], rtol=linear
+    )
+
+
 def test_mira_titans_linear_spectra_and_amplitude_are_cambs():
     p = {"omega_m": 0.13, "omega_b": 0.022, "sigma_8": 0.75, "h": 0.72, "n_s": 0.99}
     p |= {"w_0": -0.9, "w_a": -0.3, "omega_nu": 0.006}
