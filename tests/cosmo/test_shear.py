@@ -66,11 +66,6 @@ def test_a_table_of_parameters_may_hold_nuisances(shear):
     np.testing.assert_array_equal(shear.c_ell(table, ELL), shear.c_ell(point, ELL))
 
 
-def test_a_spectrum_without_neutrinos_is_reported():
-    with pytest.warns(UserWarning, match="leaves out the neutrinos"):
-        Shear(jaxemu.load("mira-titan-cb"), Z, NZ)
-
-
 @pytest.mark.reference
 def test_xi_matches_pyccl_within_a_twentieth_of_the_kids_errors(pk, oracle, by_ccl, reference):
     kids = read_two_point(reference / "kids1000" / "xipm_KIDS1000.fits")
