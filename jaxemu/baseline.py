@@ -12,12 +12,11 @@ from jaxemu.emulator import Emulator
 from jaxemu.gp import borrowing
 from jaxemu.gp.default import overfit
 from jaxemu.gp.recipe import Recipe
-from jaxemu.gp.uncertainty import ANCHORS, Uncertainty
+from jaxemu.gp.uncertainty import ANCHORS
 from jaxemu.layer import Layer
-from jaxemu.precision import Float64
-from jaxemu.runs import Runs, checked_outputs, flat_transformed, held_out_error
+from jaxemu.runs import Runs, checked_outputs, flat_transformed, held_out_weights
 from jaxemu.space import Space
-from jaxemu.training import LEAST_OPTIMISM, fit_layer, reduced
+from jaxemu.training import fit_layer, reduced
 
 Baseline = Emulator | Callable[[Float[np.ndarray, "n d"]], Any]
 
@@ -69,7 +68,7 @@ def evaluate(
 
 
 def _squared_error(layer: Layer, runs: Runs) -> Float[np.ndarray, " m"]:
-    missed = (held_out_error(layer, runs)[0] - runs.weights) @ layer.basis.vectors
+    missed = (held_out_weights(layer, runs)[0] - runs.weights) @ layer.basis.vectors
     return (missed**2).mean(0) + (layer.tail**2).sum(0) + layer.rest**2
 
 
@@ -94,14 +93,12 @@ def function_layer(
     known, size = values(points[: sizes[0]]), sizes[0]
     while True:
         recipe = recipe._replace(kernels=1 if size <= ONE_KERNEL_RUNS else 3)
-        layer, runs, _ = fit_layer(space, points[:size], known, None, recipe, show)
+        # Its error is a small part of the whole, and need not be exact.
+        layer, runs, _ = fit_layer(
+            space, points[:size], known, None, recipe, show, exact_runs=ANCHORS
+        )
         ratio = np.sqrt(np.mean(_squared_error(layer, runs) * weight) / (allowed + 1e-300))
         if ratio <= 1 or size == sizes[-1]:
-            # Its error is a small part of the whole, and need not be exact.
-            light = Uncertainty.of(
-                layer.process, runs.weights, runs.weight_noise, (), LEAST_OPTIMISM, ANCHORS
-            )
-            layer = dataclasses.replace(layer, uncertainty=Float64(light))
             return layer, {"runs": size, "error_share": ratio * ERROR_SHARE}
         # The error of a smooth function falls at least as fast as 1 / runs.
         size = next((s for s in sizes if s >= size * ratio**0.7), sizes[-1])

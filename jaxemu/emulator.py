@@ -16,7 +16,7 @@ from jaxemu.gp import GaussianProcess, Hyperparameters
 from jaxemu.layer import Layer
 from jaxemu.model import Model, call
 from jaxemu.prediction import Prediction, in_quadrature
-from jaxemu.runs import Runs, checked_outputs, held_out_error, reconditioned
+from jaxemu.runs import Runs, checked_outputs, held_out_weights, reconditioned, unseen_weights
 from jaxemu.space import Parameters, Space
 from jaxemu.tracing import is_traced, joined, namespace
 
@@ -92,14 +92,18 @@ class Emulator(Model, kind="emulator"):
         return dataclasses.replace(self, layers=changed[0], runs=changed[1], info=info)
 
     def leave_one_out(self) -> Prediction:
-        """The prediction of each training run from the others, in closed form.
+        """The prediction of each training run from the others, with known noise in its error.
 
-        The basis and the hyperparameters are held, and known noise is part of the error.
+        The runs that would give it away are left out with it: its near copies, a baseline's run at
+        the same parameters, and on a grid the runs on its level. The basis is held.
         """
         runs = self.training_runs
-        with jax.enable_x64():
-            weights, std = held_out_error(self.layers[0], runs)
-        return call(_held_out, self, self.theta, weights, std)
+        first, *others = self.layers
+        found = [
+            held_out_weights(first, runs),
+            *(unseen_weights(own, self.theta) for own in others),
+        ]
+        return prediction_from_weights(self, found, runs.noise)
 
     def mapped(self, linear: Callable[[Any], Any]) -> "Emulator":
         """The emulator of `linear(output)`, or under a log transform of `exp(linear(ln output))`.
@@ -135,6 +139,13 @@ class Emulator(Model, kind="emulator"):
     def _evaluate(self, function: Callable[..., Any], params: Parameters) -> Any:
         require_range(self.fits_float32)
         return call(function, self, self.space.stack(params))
+
+
+def prediction_from_weights(
+    emulator: Emulator, found: list[Float[np.ndarray, "2 rows _q"]], noise: np.ndarray | None = None
+) -> Prediction:
+    """The prediction, given each layer's weights and their standard deviations."""
+    return call(_of_weights, emulator, found, 0.0 if noise is None else noise)
 
 
 def require_range(fits_float32: bool) -> None:
@@ -187,9 +198,12 @@ def _predict(emulator: Emulator, theta: Any) -> Prediction:
     return _prediction(emulator, _mean(emulator, theta), _amplitudes(emulator.layers, theta), 0.0)
 
 
-def _held_out(emulator: Emulator, theta: Array, weights: Array, std: Array) -> Prediction:
-    (first, *others), noise = emulator.layers, emulator.training_runs.noise
-    mean = _output(emulator, [weights, *(over_rows(layer.weights, theta) for layer in others)])
-    own = jnp.concatenate([std, jnp.ones((len(std), len(first.tail)), std.dtype)], axis=1)
-    amplitudes = [own, *_amplitudes(tuple(others), theta)]
-    return _prediction(emulator, mean, amplitudes, 0.0 if noise is None else noise)
+def _of_weights(
+    emulator: Emulator, found: list[Float[Array, "2 rows _q"]], noise: Any
+) -> Prediction:
+    mean = _output(emulator, [weights for weights, _ in found])
+    amplitudes = [
+        jnp.pad(std, ((0, 0), (0, len(layer.tail))), constant_values=1)
+        for (_, std), layer in zip(found, emulator.layers, strict=True)
+    ]
+    return _prediction(emulator, mean, amplitudes, noise)

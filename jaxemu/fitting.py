@@ -11,11 +11,17 @@ from jaxtyping import ArrayLike, Float
 
 from jaxemu import baseline as baselines
 from jaxemu.arguments import as_floats
+from jaxemu.determination import why_undetermined
 from jaxemu.emulator import Emulator
 from jaxemu.gp.recipe import Recipe
 from jaxemu.io.stored import Info
-from jaxemu.precision import Float64
-from jaxemu.runs import checked_noise, checked_outputs, flat_transformed, held_out_error
+from jaxemu.runs import (
+    checked_noise,
+    checked_outputs,
+    flat_transformed,
+    held_out_weights,
+    unseen_weights,
+)
 from jaxemu.space import Parameters, Space
 from jaxemu.training import fit_layer
 
@@ -81,9 +87,14 @@ def fit(
 
 def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emulator:
     """Fit again, with the same options and baseline, on the runs that `keep` selects."""
-    rows, runs, info = np.asarray(keep), emulator.training_runs, emulator.info
+    checked_design(emulator.space, emulator.theta[np.asarray(keep)])
+    return fit_on_rows(emulator, np.asarray(keep), method)
+
+
+def fit_on_rows(emulator: Emulator, rows: np.ndarray, method: str | None) -> Emulator:
+    """`refit` on any rows, since a fold of a sound design need not be a sound design itself."""
+    runs, info, theta = emulator.training_runs, emulator.info, emulator.theta[rows]
     with jax.enable_x64():
-        theta = checked_design(emulator.space, emulator.theta[rows])
         recipe = Recipe(**{name: info[name] for name in Recipe._fields})
         recipe = recipe._replace(method=method or recipe.method).resolved(len(theta))
         noise = None if runs.noise is None else runs.noise[rows]
@@ -117,29 +128,29 @@ def _fit(
         below, optimism = baselines.adjusted(given, space, theta, flat, recipe)
 
     target = flat - baselines.outputs(below, theta)
-    layer, runs, record = fit_layer(space, theta, target, flat_noise, recipe, show)
-    error = layer.uncertainty.value
-    error = dataclasses.replace(error, scale=optimism * error.scale)
-    layer = dataclasses.replace(layer, uncertainty=Float64(error))
-
-    held_out = layer.basis.mean + held_out_error(layer, runs)[0] @ layer.basis.vectors
+    layer, runs, record = fit_layer(
+        space, theta, target, flat_noise, recipe, show, refit=True, optimism=optimism
+    )
+    layers = (layer, *below)
+    weights = [held_out_weights(layer, runs)[0], *(unseen_weights(own, theta)[0] for own in below)]
+    held_out = sum(
+        own.basis.mean + found @ own.basis.vectors
+        for own, found in zip(layers, weights, strict=True)
+    )
     info = Info(
         recipe._asdict() | {"diagnostics": None} | record,
         runs=len(y),
         baseline=source | {"adjusted": below is not given} if given else None,
         known_noise=noise is not None,
         error_includes="the nugget (scatter found between runs), but not known noise",
-        scores={
-            "leave_one_out_rms": np.hypot.reduce((held_out - target).ravel())
-            * (optimism / y.size) ** 0.5
-        },
+        scores={"leave_one_out_rms": np.hypot.reduce((held_out - flat).ravel()) / y.size**0.5},
     )
     vectors = tuple(own.basis.vectors for own in given)
     runs = dataclasses.replace(runs, y=y, noise=noise, baseline_vectors=vectors)
     in_range = _fits_float32(y, transform) and _fits_float32(space.bounds.T, None)
     for array in (theta, y):  # a user can reach these, and the model must not change
         array.flags.writeable = False
-    return Emulator((layer, *below), theta, runs, space, shape, transform, in_range, info=info)
+    return Emulator(layers, theta, runs, space, shape, transform, in_range, info=info)
 
 
 def _fits_float32(values: np.ndarray, transform: str | None) -> bool:
@@ -163,6 +174,8 @@ def checked_design(space: Space, theta: Parameters) -> Float[np.ndarray, "n d"]:
             f"Parameter {space.names[column]} (column {column}) is constant in the design, so "
             "its effect cannot be learned. Vary it, or leave it out of the space."
         )
+    if (reason := why_undetermined(space, design)) is not None:
+        raise ValueError(reason)
     return design
 
 

@@ -38,6 +38,8 @@ class Layer(Stored, kind="layer"):
     rest: Float[AnyArray, " m"]
     regression: Float64[tuple[InputMap, GaussianProcess]]
     uncertainty: Float64[Uncertainty]
+    # The weights of each run as the other runs predict them, and their standard deviations
+    held_out: Float[AnyArray, "2 n q"] | None = None
     mean: Any = None  # Float64[Mean], which a file leaves out
     draws: Any = None  # the same for the draws of the hyperparameters, stacked
 

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxemu.arguments import as_floats
 from jaxemu.basis import Basis, dual_vectors
 from jaxemu.gp import GaussianProcess, Hyperparameters
-from jaxemu.gp.uncertainty import Uncertainty, held_out_weights
+from jaxemu.gp.hold_outs import NEVER, HoldOuts, held_out_of_groups, hold_outs, same_runs
+from jaxemu.gp.uncertainty import Uncertainty
 from jaxemu.io.stored import Stored
 from jaxemu.layer import Layer
 from jaxemu.precision import Float64, matmul
@@ -78,16 +79,69 @@ def flat_transformed(y: Any, transform: str | None) -> Float[Any, "n m"]:
     return (namespace(y).log(y) if transform == "log" else y).reshape(len(y), -1)
 
 
-def held_out_error(layer: Layer, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
-    """Each run's weights as the other runs predict them, and their standard deviations."""
+def held_out_weights(layer: Layer, runs: Runs | None) -> Float[np.ndarray, "2 n q"]:
+    """The weights of the layer's runs as the other runs predict them, and their standard deviation.
+
+    A layer that has no record of them, such as a conditioned one, gives them in closed form.
+    """
+    if layer.held_out is not None:
+        return np.asarray(layer.held_out, float)
+    return in_closed_form(layer, runs, hold_outs(_design(layer)))
+
+
+def in_closed_form(layer: Layer, runs: Runs | None, ways: HoldOuts) -> Float[np.ndarray, "2 n q"]:
+    """`held_out_weights` for these ways of holding runs out, with the layer's own kernels."""
     process, uncertainty = layer.process, layer.uncertainty.value
-    mean, variance = held_out_weights(process, runs.weights, runs.weight_noise)
-    noise = np.repeat(runs.weight_noise.T, process.sizes, axis=1)
+    with jax.enable_x64():
+        if runs is None:
+            weights = process.mean(np.asarray(process.x)) + _white_part(process)
+            noise = np.zeros((len(process.sizes), len(weights)))
+        else:
+            weights, noise = runs.weights, runs.weight_noise
+        mean, variance = held_out_of_groups(process, weights, noise, ways).hardest()
+    scale = uncertainty.scale
     if len(uncertainty.anchors) < len(mean):  # its scale then belongs to another variance
-        scale = ((runs.weights - mean) ** 2 / variance).mean(0)
-    else:
-        scale = uncertainty.scale
-    return mean, np.sqrt(scale * np.maximum(variance - noise, 0.0))
+        scale = ((weights - mean) ** 2 / variance).mean(0)
+    variance = variance - np.repeat(noise.T, process.sizes, axis=1)
+    return np.array([mean, np.sqrt(scale * np.maximum(variance, 0.0))])
+
+
+def _white_part(process: GaussianProcess) -> Float[np.ndarray, "n q"]:
+    """What the mean leaves of each run's weights, if the runs had no known noise."""
+    white = process.hyper.white(len(process.x))
+    return np.hstack([own * alpha for own, alpha in zip(white, process.alpha, strict=True)])
+
+
+def runs_at(layer: Layer, theta: Float[np.ndarray, "rows d"]) -> Int[np.ndarray, " rows"]:
+    """For each row of `theta`, the layer's run at those parameters, or else NEVER."""
+    inputs, _ = layer.regression.value
+    with jax.enable_x64():
+        points = inputs.of_runs(layer.space.to_unit(theta))[:, : theta.shape[1]]
+    return same_runs(points, _design(layer))
+
+
+def _design(layer: Layer) -> Float[np.ndarray, "n d"]:
+    """The layer's runs in the kernel's coordinates, which is all that a baseline keeps of them."""
+    return np.asarray(layer.process.x)[:, : len(layer.space.names)]
+
+
+def predicted_weights(
+    layer: Layer, theta: Float[np.ndarray, "rows d"]
+) -> Float[np.ndarray, "2 rows q"]:
+    """The layer's weights at many points, and their standard deviations."""
+    with jax.enable_x64():
+        weights = layer.on_host(Layer.weights, theta)
+        return np.array([weights, layer.on_host(Layer.amplitudes, theta)[:, : weights.shape[1]]])
+
+
+def unseen_weights(
+    layer: Layer, theta: Float[np.ndarray, "rows d"]
+) -> Float[np.ndarray, "2 rows q"]:
+    """`predicted_weights`, but where the layer has a run at a point, without that run."""
+    found, run = predicted_weights(layer, theta), runs_at(layer, theta)
+    if (seen := run != NEVER).any():
+        found[:, seen] = held_out_weights(layer, None)[:, run[seen]]
+    return found
 
 
 def reconditioned(
@@ -115,6 +169,7 @@ def reconditioned(
         basis=dataclasses.replace(first.basis, mean=first.basis.mean + shift),
         regression=Float64((inputs, process)),
         uncertainty=Float64(dataclasses.replace(fresh, scale=error.scale)),
+        held_out=None,
     ).restore()
     if y is not runs.y and len(first.basis.vectors) < change.shape[1]:
         outside = change - shift - matmul(in_basis, first.basis.vectors)

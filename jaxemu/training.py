@@ -1,5 +1,6 @@
 """From checked runs to one fitted layer."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,12 +8,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.basis import Basis, dual_vectors, principal_components
-from jaxemu.gp import GaussianProcess, default, paper
+from jaxemu.gp import GaussianProcess, calibration, default, paper
 from jaxemu.gp.estimate import Estimate, Training
+from jaxemu.gp.hold_outs import held_out_of_groups, hold_outs, levels_of
 from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.process import spans
 from jaxemu.gp.recipe import Recipe
-from jaxemu.gp.uncertainty import Uncertainty
+from jaxemu.gp.uncertainty import EXACT_RUNS, Uncertainty
 from jaxemu.layer import Layer
 from jaxemu.precision import Float64
 from jaxemu.runs import Runs
@@ -22,7 +24,8 @@ MAX_COMPONENTS = 96
 MAX_NOISY_COMPONENTS = 24  # with known noise each component needs a kernel of its own
 TAIL_MODES = 24
 SPREAD_DRAWS = 8
-LEAST_OPTIMISM = 1.3
+_PROBES = 512
+_PROBE_SEED = 2009  # not one that a design is likely to have come from
 
 
 def fit_layer(
@@ -32,8 +35,19 @@ def fit_layer(
     noise: Float[np.ndarray, "n m"] | None,
     recipe: Recipe,
     show: bool,
+    *,
+    refit: bool = False,
+    optimism: float = 1.0,
+    exact_runs: int = EXACT_RUNS,
 ) -> tuple[Layer, Runs, dict[str, Any]]:
-    """Fit flat, transformed outputs whose known noise has the standard deviation `noise`."""
+    """Fit flat, transformed outputs whose known noise has the standard deviation `noise`.
+
+    Args:
+        refit: Search for the kernels again without each fold of the runs, so that the held-out
+            errors are those of runs that the search never saw. A trial fit need not.
+        optimism: How much earlier use of the runs has shrunk their squared held-out errors.
+        exact_runs: The most runs whose exact variance the layer keeps.
+    """
     full, whole = reduced(space, theta, target, noise, recipe)
     count = _candidates(whole.power, whole.noise, recipe)
     training = whole.leading(count)
@@ -41,8 +55,9 @@ def fit_layer(
         data = paper.Data.of(training, target.shape[1], len(theta) * whole.power[count:].sum())
         estimate = paper.estimate(data, recipe.method == "hmc", recipe.seed, show)
     else:
-        estimate = default.estimate(training, _bend_priors(space, training), recipe, show)
-    return _assemble(space, full, whole, estimate, recipe)
+        estimate = default.estimate(training, _bend_priors(space, training), recipe, show, refit)
+    layer, runs, record = _assemble(space, full, whole, estimate, recipe, exact_runs)
+    return _calibrated(layer, runs, whole, estimate, recipe, optimism), runs, record
 
 
 def reduced(
@@ -54,7 +69,8 @@ def reduced(
     weight_noise = np.zeros_like(weights)
     if noise is not None:
         weight_noise = (noise / full.scale) ** 2 @ (dual_vectors(full) * full.scale[:, None]) ** 2
-    return full, Training(space.to_unit(theta), weights, power, np.minimum(weight_noise, 1e20))
+    unit = space.to_unit(theta)
+    return full, Training(unit, weights, power, np.minimum(weight_noise, 1e20), hold_outs(unit))
 
 
 def _candidates(power: np.ndarray, noise: np.ndarray, recipe: Recipe) -> int:
@@ -83,11 +99,15 @@ def _bend_priors(space: Space, training: Training) -> default.Bends:
 
     for wide in np.flatnonzero(abs(centre) > 1):
         centre = min(centre, centre * (np.arange(len(centre)) != wide), key=misfit)
+    # With a quadratic trend, a bend would pass through any four levels exactly.
+    free &= np.array([levels_of(column).max() >= 4 for column in training.unit.T]) | (
+        len(training.hold_outs) == 1
+    )
     return default.Bends(centre, free * np.where(log == 0, 1.0, np.hypot(0.3, log / 2)))
 
 
 def _assemble(
-    space: Space, full: Basis, whole: Training, estimate: Estimate, recipe: Recipe
+    space: Space, full: Basis, whole: Training, estimate: Estimate, recipe: Recipe, exact_runs: int
 ) -> tuple[Layer, Runs, dict[str, Any]]:
     count = sum(estimate.sizes)
     weights = whole.weights[:, :count]
@@ -100,10 +120,9 @@ def _assemble(
         draws = [posterior[i] for i in picks]
 
     if recipe.preset == "paper":
-        optimism, tail = None, full.vectors[:0]
+        tail = full.vectors[:0]
         rest = np.broadcast_to(full.scale, full.mean.shape) * estimate.record["lambda_P"] ** -0.5
     else:
-        optimism = _optimism(len(x), estimate.record["freedom"], sampled=bool(draws))
         signal = np.sqrt(np.clip(1 - whole.noise[:, count:].mean(0), 0.05, 1))
         left_out = full.vectors[count:] * signal[:, None]
         tail, rest = left_out[:TAIL_MODES], np.hypot.reduce(left_out[TAIL_MODES:], initial=0.0)
@@ -113,7 +132,7 @@ def _assemble(
         tail,
         rest,
         Float64((estimate.inputs, process)),
-        Float64(Uncertainty.of(process, weights, noise, draws, optimism)),
+        Float64(Uncertainty.of(process, weights, noise, draws, exact_runs)),
     ).restore()
     record = estimate.record | {
         "chosen": {
@@ -126,10 +145,68 @@ def _assemble(
     return layer, Runs(np.empty(0), None, weights, noise, posterior), record
 
 
-def _optimism(runs: int, freedom: int, sampled: bool) -> float:
-    """How far leave-one-out understates the variance, since its runs also chose the kernel.
+def _calibrated(
+    layer: Layer, runs: Runs, whole: Training, estimate: Estimate, recipe: Recipe, optimism: float
+) -> Layer:
+    """The layer with its held-out predictions, and with its variance scaled to their errors."""
+    process, uncertainty = layer.process, layer.uncertainty.value
+    weights, noise, ways = runs.weights, runs.weight_noise, whole.hold_outs
+    found = held_out_of_groups(process, weights, noise, ways)
+    for unseen, inputs, hyper in estimate.refits:
+        other = dataclasses.replace(process, x=inputs.of_runs(whole.unit), hyper=hyper)
+        found.mean[unseen] = held_out_of_groups(other, weights, noise, ways).mean[unseen]
+    found = found._replace(mean=weights + np.sqrt(optimism) * (found.mean - weights))
 
-    The factor was set on held-out runs of nine problems (docs/method.md). The spread of sampled
-    hyperparameters makes up for a part of it.
-    """
-    return LEAST_OPTIMISM + (1.7 if sampled else 2.2) * freedom / runs
+    unit = layer.space.to_unit(probes_of(layer.space))
+    probes = estimate.inputs.of_runs(unit)
+    kept = exact = uncertainty.unscaled(process, probes)
+    if len(uncertainty.anchors) < len(weights):
+        exact = np.array([_exact_variance(process, i, runs, probes) for i in range(len(noise))])
+
+    def for_components(of_groups: np.ndarray) -> np.ndarray:
+        return np.repeat(of_groups.T, process.sizes, axis=-1)
+
+    rival = None
+    if (second := estimate.rival) is not None:
+        x = second.inputs.of_runs(whole.unit)
+        other = GaussianProcess.of(second.kernel, second.hyper, second.sizes, x, weights, noise)
+        difference = other.mean(second.inputs.of_runs(unit)) - process.mean(probes)
+        rival = calibration.Rival(held_out_of_groups(other, weights, noise, ways).mean, difference)
+    scale, sampled = np.ones(weights.shape[1]), estimate.draws is not None
+    if recipe.preset is None:
+        scale = calibration.variance_scale(
+            calibration.evidence(
+                whole.unit,
+                weights,
+                for_components(noise),
+                ways,
+                found,
+                for_components(exact),
+                rival,
+                sampled,
+            )
+        )
+
+    mean, variance = found.hardest()
+    std = np.sqrt(scale * np.maximum(variance - for_components(noise), 0))
+    anchored = scale * for_components(exact / kept).mean(0)
+    uncertainty = dataclasses.replace(uncertainty, scale=anchored)
+    return dataclasses.replace(
+        layer, uncertainty=Float64(uncertainty), held_out=np.array([mean, std])
+    )
+
+
+def probes_of(space: Space) -> Float[np.ndarray, "probes d"]:
+    """Random points that stand for the whole domain."""
+    return space.sample(_PROBES, _PROBE_SEED)
+
+
+def _exact_variance(
+    process: GaussianProcess, group: int, runs: Runs, points: np.ndarray
+) -> Float[np.ndarray, " points"]:
+    """One group's variance given all the runs. One factor at a time is all that memory holds."""
+    one = dataclasses.replace(
+        process, hyper=process.hyper[group : group + 1], alpha=process.alpha[:1]
+    )
+    noise = runs.weight_noise[group : group + 1]
+    return Uncertainty.of(one, runs.weights, noise, (), len(process.x)).unscaled(one, points)[0]

@@ -33,6 +33,19 @@ def x64():
         yield
 
 
+@pytest.fixture(scope="session")
+def assert_error_bars_hold():
+    """The one window for every test. Normal errors fail it if their bars are 1.3 times too narrow
+    or 1.45 times too wide."""
+
+    def check(prediction, truth):
+        misses = abs(prediction.mean - truth) / prediction.std
+        assert 0.55 <= (misses < 1).mean() <= 0.85
+        assert (misses < 2).mean() >= 0.88
+
+    return check
+
+
 class Toy:
     """A smooth, positive simulator of three parameters, with outputs of shape (2, 15)."""
 

@@ -1,9 +1,12 @@
 import dataclasses
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+import jaxemu
 
 POINT = np.array([1.0, 0.2, 1.5])
 
@@ -13,12 +16,14 @@ def emu(toy_emulator):
     return toy_emulator
 
 
-def test_the_default_fit_is_accurate_and_its_error_bars_hold(emu, toy):
-    prediction, truth = emu.predict(toy.tests), toy.run(toy.tests)
-    assert np.std(prediction.mean / truth - 1) < 5e-3
-    misses = abs(prediction.mean - truth) / prediction.std
-    assert 0.55 < (misses < 1).mean() < 0.9
-    assert (misses < 2).mean() > 0.9
+def test_the_default_fit_is_accurate_and_its_error_bars_hold(emu, toy, assert_error_bars_hold):
+    truth = toy.run(toy.tests)
+    assert np.std(emu(toy.tests) / truth - 1) < 5e-3
+    # The coverage of one fit to 24 runs scatters by ten points, so several designs are pooled.
+    designs = [toy.space.sample(24, seed) for seed in (2, 3, 4)]
+    fits = [emu, *(jaxemu.fit(toy.space, theta, toy.run(theta), "log") for theta in designs)]
+    mean, std = np.stack([(p.mean, p.std) for p in (fit.predict(toy.tests) for fit in fits)], 1)
+    assert_error_bars_hold(SimpleNamespace(mean=mean, std=std), truth)
     assert emu.info["method"] == "hmc"
     assert emu.info["diagnostics"]["r_hat"] < 1.1
 

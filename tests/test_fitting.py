@@ -20,13 +20,6 @@ def rms(emulator, theta, truth):
     return np.sqrt(np.mean((np.asarray(emulator(theta), float) / truth - 1) ** 2))
 
 
-def assert_error_bars_hold(emulator, theta, truth):
-    prediction = emulator.predict(theta)
-    misses = abs(prediction.mean - truth) / prediction.std
-    assert 0.55 <= (misses < 1).mean() <= 0.85
-    assert (misses < 2).mean() >= 0.9
-
-
 def test_the_same_seed_gives_the_same_model_and_no_setting_changes(toy, toy_emulator):
     again = jaxemu.fit(toy.space, toy.theta, toy.run(toy.theta), transform="log")
     jax.tree.map(np.testing.assert_array_equal, again, toy_emulator)
@@ -171,14 +164,14 @@ def test_an_emulator_of_cheap_runs_serves_as_a_baseline(toy, toy_emulator):
         quick(toy, dear(few), few, baseline=toy_emulator)
 
 
-def test_a_large_design_is_optimised_and_its_error_bars_hold(toy):
+def test_a_large_design_is_optimised_and_its_error_bars_hold(toy, assert_error_bars_hold):
     theta, tests = toy.space.sample(450, seed=2), toy.tests
     noise = 0.01 * np.random.default_rng(0).normal(size=650)
     y = np.sin(3 * np.r_[theta, tests].prod(1) / 4) + noise
     emulator = jaxemu.fit(toy.space, theta, y[:450], kernel="squared_exponential")
     assert (emulator.info["method"], emulator.info["diagnostics"]) == ("map", None)
     assert np.std(emulator(tests) - y[450:]) < 0.015
-    assert_error_bars_hold(emulator, tests, y[450:])
+    assert_error_bars_hold(emulator.predict(tests), y[450:])
 
 
 def changed(array, index, value):
@@ -220,21 +213,21 @@ def test_bad_input_is_refused_with_the_cause(toy, change, message):
 
 
 @pytest.mark.reference
-def test_the_default_on_the_coyote_design(reference):
+def test_the_default_on_the_coyote_design(reference, assert_error_bars_hold):
     data = np.load(reference / "coyote_halofit/coyote_halofit.npz")
     emulator = jaxemu.fit(coyote.SPACE, data["theta"], data["pk"], "log")
     assert rms(emulator, data["theta_test"], data["pk_test"]) <= 1e-3
-    assert_error_bars_hold(emulator, data["theta_test"], data["pk_test"])
+    assert_error_bars_hold(emulator.predict(data["theta_test"]), data["pk_test"])
 
 
 @pytest.mark.reference
-def test_the_default_on_measured_simulations(reference):
+def test_the_default_on_measured_simulations(reference, assert_error_bars_hold):
     data = np.load(reference / "mfbox/mfbox.npz")
     space = jaxemu.Space(dict(zip(data["names"], data["bounds"], strict=True)))
     y, truth = (data[name][..., data["k"] <= 6.3] for name in ("y", "y_test"))
     emulator = jaxemu.fit(space, data["theta"], y, "log")
     assert rms(emulator, data["theta_test"], truth) <= 8e-3
-    assert_error_bars_hold(emulator, data["theta_test"], truth)
+    assert_error_bars_hold(emulator.predict(data["theta_test"]), truth)
 
 
 @pytest.mark.reference

@@ -45,6 +45,24 @@ def test_version_1_files_open_and_predict_what_they_did(kind):
     np.testing.assert_allclose(model.predict(*arguments).std, std, rtol=1e-2)
 
 
+def test_a_version_1_emulator_is_validated_and_saved_again_whole(tmp_path):
+    old = jaxemu.load(DATA / "emulator-v1.npz")
+    assert jaxemu.analysis.leave_one_out(old).rms > 0
+    old.save(tmp_path / "again.npz")
+    jax.tree.map(np.testing.assert_array_equal, jaxemu.load(tmp_path / "again.npz"), old)
+
+
+def test_a_field_that_the_reader_does_not_know_is_refused(saved, tmp_path):
+    def with_field(source, name):
+        model = json.loads(str(np.load(source)["header"]))["model"]
+        model["fields"][name] = 1
+        return rewritten(source, tmp_path / "more.npz", model=model)
+
+    with pytest.raises(ValueError, match="unknown field 'offset'"):
+        jaxemu.load(with_field(saved, "offset"))
+    assert jaxemu.load(with_field(DATA / "emulator-v1.npz", "shared_emulators")).shape == (6,)
+
+
 @given(st.floats(0, 1, exclude_max=True), st.integers(0, 255))
 def test_a_damaged_file_is_refused_or_unharmed(toy_emulator, saved, place, flip):
     content = bytearray(saved.read_bytes())
@@ -72,7 +90,7 @@ def test_each_kind_of_wrong_file_is_named(saved, tmp_path, monkeypatch):
         (tmp_path / "pickled.npz", "not a jaxemu model"),
         (tmp_path, "Cannot read"),
         ("mira_titan", "No file mira_titan. The shipped models are .*mira-titan"),
-        (rewritten(saved, tmp_path / "new.npz", version=2), "format version 2, newer"),
+        (rewritten(saved, tmp_path / "new.npz", version=3), "format version 3, newer"),
         (rewritten(saved, tmp_path / "kind.npz", kind="os.system"), "unknown kind"),
         (rewritten(saved, tmp_path / "part.npz", drop="model.theta"), "model.theta is missing"),
     ]:
@@ -108,7 +126,7 @@ before = dict(jax.config.values)
 import jaxemu
 pk = jaxemu.load("mira-titan")
 assert pk(pk.space.sample(1), 0.1, 0.0) > 0
-assert jax.config.values == before
+assert before.items() <= jax.config.values.items()
 heavy = "optax numpyro blackjax astropy h5py matplotlib jinja2 typer rich camb pyccl".split()
 assert not set(heavy) & set(sys.modules), set(heavy) & set(sys.modules)
 """

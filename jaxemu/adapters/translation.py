@@ -9,8 +9,8 @@ from jaxtyping import Float
 
 from jaxemu.cosmo.parameters import DEFAULTS, T_CMB
 from jaxemu.cosmo.power import FEEDBACK, PowerSpectrum
-from jaxemu.cosmo.power_parameters import DERIVED_H_TOLERANCE, MEANINGS
-from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA, RULES, Quantities, Rule
+from jaxemu.cosmo.power_parameters import DERIVED_H_TOLERANCE
+from jaxemu.cosmo.quantities import MEANINGS, NEUTRINO_EV_PER_OMEGA, RULES, Quantities, Rule
 from jaxemu.tracing import is_traced, namespace
 
 # What a model takes for granted unless it has a parameter of that name: the value, and a

@@ -1,27 +1,40 @@
 """How well an emulator predicts runs that it has not seen, and whether its error bars hold."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jaxemu.arguments import require_integer
-from jaxemu.emulator import Emulator
-from jaxemu.fitting import MIN_RUNS, refit
+from jaxemu.emulator import Emulator, prediction_from_weights
+from jaxemu.fitting import MIN_RUNS, fit_on_rows
+from jaxemu.gp.hold_outs import NEVER, folds_of, hold_outs
+from jaxemu.layer import Layer
+from jaxemu.prediction import Prediction
 from jaxemu.progress import progress as progress_bar
-from jaxemu.runs import checked_noise, checked_outputs
+from jaxemu.runs import (
+    checked_noise,
+    checked_outputs,
+    in_closed_form,
+    predicted_weights,
+    runs_at,
+    unseen_weights,
+)
 from jaxemu.space import Parameters
+from jaxemu.training import probes_of
 
 # In error bars. A new fit without a sound corner of the design has missed it by as many as 21.
 _WRONG_MISS, _WRONG_UNCONFIRMED_MISS = 20.0, 50.0
 FEWEST_TO_SUSPECT = 7
 # Among many runs a wrong one stands out in leave-one-out too, and a new fit is slow.
 _MANY_RUNS, _QUIET_MISS = 400, 6.0
+_PROBED_VALUES = 10_000_000  # the most that `over_domain` predicts
 
 
-@dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Validation:
     """Predictions of held-out runs against the runs themselves.
 
@@ -35,6 +48,8 @@ class Validation:
     misses: Float[np.ndarray, "n *shape"]  # in error bars; NaN for an output that never varies
     relative: bool
     unexplained: float  # the rms error as a fraction of how much the training runs differ
+    bars: float = float("nan")  # the rms of the model's own error bars here, in the unit of `error`
+    dropped: int = 0  # training runs that were offered as tests, and left out
 
     @property
     def rms(self) -> float:
@@ -79,14 +94,34 @@ class Validation:
         return sizes if sizes.size else np.zeros(1)
 
 
-def leave_one_out(emulator: Emulator) -> Validation:
-    """Predict each training run from the others, in closed form.
+class Expectation(NamedTuple):
+    """The error that a model expects over its whole domain. The fields are a `Validation`'s."""
 
-    It is instant, but flatters: the basis and the kernels were chosen with every run, and the
-    error bars were scaled to these very errors.
+    rms: float
+    relative: bool
+    unexplained: float
+
+
+def over_domain(model: Any) -> Expectation:
+    """The rms of the error bars over the domain, which holds also where there are no runs.
+
+    `model` is an emulator, or a power spectrum on a grid, `pk.at(k, z)`.
     """
-    held_out = _checked(emulator).leave_one_out()
-    return _predicted("leave-one-out", emulator, held_out.mean, held_out.std)
+    points = probes_of(model.space)[: max(32, _PROBED_VALUES // np.prod(model.shape, dtype=int))]
+    prediction = model.predict(points)
+    mean, std = _mean_and_std(prediction)
+    known = mean if getattr(model, "runs", None) is None else model.y
+    found = _compare("", points, mean, mean + std, std, known, prediction.relative)
+    return Expectation(found.rms, found.relative, found.unexplained)
+
+
+def leave_one_out(emulator: Emulator) -> Validation:
+    """Predict each training run from the others; see `Emulator.leave_one_out`.
+
+    It is instant. It measures the error where the runs are, and cannot check the error bars
+    independently, since they were scaled to these very errors.
+    """
+    return _on_runs("leave-one-out", emulator, *_mean_and_std(_checked(emulator).leave_one_out()))
 
 
 def k_fold(
@@ -94,62 +129,116 @@ def k_fold(
 ) -> Validation:
     """Predict each of `folds` random groups of runs from a new fit to the rest.
 
-    The new fits optimise their hyperparameters and have fewer runs, so they err on the high side.
+    Near copies, and the runs on one level of a grid, are in one group. A baseline's run at the
+    same parameters is held out too. The new fits optimise their hyperparameters and have fewer
+    runs, so they err on the high side.
     """
-    y = _checked(emulator).y
+    y, theta = _checked(emulator).y, emulator.theta
     require_integer("folds", folds, 2, len(y))
-    groups = np.array_split(np.random.default_rng(seed).permutation(len(y)), folds)
-    size = len(y) - len(groups[0])  # the same for every fit, so that it compiles once
-    if size < MIN_RUNS:
+    fold_of = folds_of(hold_outs(emulator.space.to_unit(theta)), folds, seed)
+    groups = [(fold_of == fold).any(0) for fold in range(fold_of.max() + 1)]
+    fewest = min((~group).sum() for group in groups)
+    if fewest < MIN_RUNS:
         raise ValueError(f"{folds} folds of {len(y)} runs leave too few to fit.")
-    predicted = np.empty((2, *y.shape))
-    with progress_bar("Fitting folds", folds, progress) as advance:
-        for i, group in enumerate(groups):
-            others = np.concatenate(groups[i + 1 :] + groups[:i])[:size]
-            fitted = refit(emulator, np.sort(others), "map")
-            predicted[:, group] = [part[group] for part in _mean_and_std(fitted, emulator)]
+    mean, std = np.zeros((2, *y.shape))
+    with progress_bar("Fitting folds", len(groups), progress) as advance:
+        for group in groups:
+            others = np.random.default_rng(seed).permutation(np.flatnonzero(~group))
+            # Fits of one size compile once, which is worth one run.
+            fitted = fit_on_rows(emulator, np.sort(others[: max(fewest, len(others) - 1)]), "map")
+            own_mean, own_std = _mean_and_std(_unseen(fitted, theta))
+            # On a grid a run can be in several groups, and the one that leaves it hardest counts.
+            harder = group & (own_std >= std).reshape(len(y), -1).any(1)
+            mean[harder], std[harder] = own_mean[harder], own_std[harder]
             advance(1)
-    return _predicted(f"{folds}-fold", emulator, *predicted)
+    return _on_runs(f"{folds}-fold", emulator, mean, _with_known_noise(emulator, mean, std))
 
 
 def on_test_set(model: Any, theta: Parameters, y: ArrayLike, noise: ArrayLike = 0.0) -> Validation:
     """Predict runs that played no part in the fit. `noise` is theirs, given as to `fit`.
 
-    `model` is an emulator, or a power spectrum on the runs' grid, `pk.at(k, z)`.
+    `model` is an emulator, or a power spectrum on the runs' grid, `pk.at(k, z)`. Training runs
+    among the tests are left out, and a set that is mostly training runs is refused. A baseline's
+    run at a test's parameters is held out of the baseline.
     """
     if not hasattr(model, "shape"):
         _checked(model)
     rows = np.atleast_2d(np.asarray(model.space.stack(theta), dtype=float))
     if rows.ndim != 2 or not len(rows):
         raise ValueError(f"A test set has one row for each run; got shape {rows.shape}.")
-    prediction = model.predict(rows)
+    prediction = _unseen(model, rows) if isinstance(model, Emulator) else model.predict(rows)
     log = prediction.relative
     truth = checked_outputs(y, "log" if log else None, (len(rows), *model.shape))
     known = truth if getattr(model, "runs", None) is None else model.y
+    mean, std = _mean_and_std(prediction)
     scatter = checked_noise(noise, truth, None)
-    std = np.hypot(np.asarray(prediction.std, dtype=float), 0.0 if scatter is None else scatter)
-    return _compare("test set", rows, truth, prediction.mean, std, known, log)
+    scatter = np.zeros_like(truth) if scatter is None else scatter
+    new = _new_runs(model, rows)
+    found = _compare(
+        "test set", rows[new], truth[new], mean[new], std[new], known, log, scatter[new]
+    )
+    return dataclasses.replace(found, dropped=int((~new).sum()))
+
+
+def _new_runs(model: Any, rows: Float[np.ndarray, "n d"]) -> Bool[np.ndarray, " n"]:
+    """Which rows the model was not fitted to, or a ValueError if most of them were."""
+    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Layer))
+    layers = [part for part in parts if isinstance(part, Layer)]
+    # A part in fewer parameters may well have met a new run's values of those.
+    most = max((len(layer.space.names) for layer in layers), default=0)
+    columns, seen = dict(zip(model.space.names, rows.T, strict=True)), np.zeros(len(rows), bool)
+    for layer in layers[:1] if isinstance(model, Emulator) else layers:
+        names = layer.space.names
+        if len(names) == most and set(names) <= set(columns):
+            seen |= runs_at(layer, np.column_stack([columns[name] for name in names])) != NEVER
+    if seen.mean() > 0.5:
+        raise ValueError(
+            f"{seen.sum()} of the {len(rows)} test runs, starting with run {seen.argmax()}, have "
+            "the parameters of the model's training runs, so they cannot test it. Give runs at new "
+            "parameters, or validate by folds."
+        )
+    return ~seen
+
+
+def _unseen(emulator: Emulator, theta: Float[np.ndarray, "n d"]) -> Prediction:
+    """The prediction as it would be if no baseline had a run at any of these points."""
+    first, *others = emulator.layers
+    if all((runs_at(layer, theta) == NEVER).all() for layer in others):
+        return emulator.predict(theta)
+    found = [predicted_weights(first, theta), *(unseen_weights(own, theta) for own in others)]
+    return prediction_from_weights(emulator, found)
 
 
 def suspect_runs(emulator: Emulator) -> Int[np.ndarray, " suspects"]:
     """The training runs that the others contradict, worst first.
 
     A wrong run hides from leave-one-out, because the fit widens its error bars to take it in. So
-    the runs that miss most, up to a tenth, are left out of one new fit, and those that it then
-    misses by 20 error bars are returned. It takes 50 where leave-one-out shows under half of that
-    error: the new fit may just lack what a corner taught it.
+    the runs that miss most, up to a tenth, are left out of one new fit, and are suspect if that
+    fit misses them by 20 error bars. A sound run in a corner of the design can be missed by as
+    much, since no other run teaches what it does. So the limit is 50 error bars for a run that
+    leave-one-out misses by under half as much as the new fit.
     """
-    left_out, n = leave_one_out(emulator), len(emulator.theta)
+    left_out, n = _each_alone(_checked(emulator)), len(emulator.theta)
     misses = _worst_misses(left_out, left_out, 1.0)
     if n < FEWEST_TO_SUSPECT or (n > _MANY_RUNS and misses.max() < _QUIET_MISS):
         return np.zeros(0, dtype=int)
     doubted = np.argsort(-misses)[: np.clip(n // 10, 1, 10)]
-    cleaner = refit(emulator, np.setdiff1d(range(n), doubted), "map")
-    again = _predicted("test set", emulator, *_mean_and_std(cleaner, emulator))
+    cleaner = fit_on_rows(emulator, np.setdiff1d(range(n), doubted), "map")
+    mean, std = _mean_and_std(cleaner.predict(emulator.theta))
+    again = _on_runs("test set", emulator, mean, _with_known_noise(emulator, mean, std))
     confirmed = left_out.error * np.sign(again.error) > abs(again.error) / 2
     limits = np.where(confirmed, _WRONG_MISS, _WRONG_UNCONFIRMED_MISS)
-    misses = _worst_misses(again, leave_one_out(cleaner), limits)[doubted]
+    misses = _worst_misses(again, _each_alone(cleaner), limits)[doubted]
     return doubted[np.argsort(-misses)][: (misses > 1).sum()]
+
+
+def _each_alone(emulator: Emulator) -> Validation:
+    """Each run against all that the others know of it, which shows a wrong one most sharply."""
+    (first, *others), runs, theta = emulator.layers, emulator.training_runs, emulator.theta
+    found = [in_closed_form(first, runs, np.arange(len(theta))[None])]
+    found += [predicted_weights(layer, theta) for layer in others]
+    prediction = prediction_from_weights(emulator, found, runs.noise)
+    return _on_runs("leave-one-out", emulator, *_mean_and_std(prediction))
 
 
 def _worst_misses(found: Validation, usual: Validation, limit: Any) -> Float[np.ndarray, " n"]:
@@ -160,15 +249,19 @@ def _worst_misses(found: Validation, usual: Validation, limit: Any) -> Float[np.
     return np.where(errors > np.median(typical.max(1)), np.nan_to_num(misses), 0).max(1)
 
 
-def _mean_and_std(fitted: Emulator, whole: Emulator) -> tuple[np.ndarray, np.ndarray]:
-    """What `fitted` expects of the training runs of `whole`, their known noise included."""
-    prediction = fitted.predict(whole.theta)
-    mean, std = np.asarray(prediction.mean, float), np.asarray(prediction.std, float)
-    noise = 0.0 if whole.runs is None or whole.runs.noise is None else whole.runs.noise
-    return mean, np.hypot(std, noise * mean if prediction.relative else noise)
+def _mean_and_std(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
+    return np.asarray(prediction.mean, float), np.asarray(prediction.std, float)
 
 
-def _predicted(method: str, emulator: Emulator, mean: ArrayLike, std: ArrayLike) -> Validation:
+def _with_known_noise(emulator: Emulator, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """The error bars `std` of predictions of the training runs, widened by those runs' noise."""
+    noise = emulator.training_runs.noise
+    if noise is None:
+        return std
+    return np.hypot(std, noise * mean if emulator.transform == "log" else noise)
+
+
+def _on_runs(method: str, emulator: Emulator, mean: np.ndarray, std: np.ndarray) -> Validation:
     """A validation on the training runs."""
     y = emulator.y
     return _compare(method, emulator.theta, y, mean, std, y, emulator.transform == "log")
@@ -187,13 +280,14 @@ def _compare(
     method: str,
     theta: np.ndarray,
     truth: np.ndarray,
-    mean: ArrayLike,
-    std: ArrayLike,
+    mean: np.ndarray,
+    bars: np.ndarray,
     known: np.ndarray,
     log: bool,
+    noise: np.ndarray | float = 0.0,
 ) -> Validation:
-    """`known` are the runs whose spread sets the scale."""
-    mean, std, spread = np.asarray(mean, float), np.asarray(std, float), known.std(axis=0)
+    """`known` are the runs whose spread sets the scale, and `noise` is that of `truth`."""
+    std, spread = np.hypot(bars, noise), known.std(axis=0)
     varies = (spread > 1e-12 * abs(known).max(axis=0)) | (len(known) == 1)
     clear_of_zero = (np.sign(known[0]) * known).min(axis=0) > 0.1 * abs(known).max(axis=0)
     relative = log or bool(clear_of_zero.all() and truth.all())
@@ -203,4 +297,5 @@ def _compare(
     misses = np.divide(difference, std, out=np.full_like(mean, np.nan), where=varies & (std > 0))
     variation = np.mean((spread / abs(known.mean(axis=0) if relative else size)) ** 2)
     unexplained = np.sqrt(np.mean(error**2) / variation) if (spread * varies).any() else 0.0
-    return Validation(method, theta, error, misses, relative, float(unexplained))
+    rms_bar = float(np.sqrt(np.mean((bars / size) ** 2)))
+    return Validation(method, theta, error, misses, relative, float(unexplained), rms_bar)

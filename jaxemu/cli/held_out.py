@@ -23,8 +23,9 @@ def read_test_set(
     k: str | None,
     z: str | None,
     units: str | None,
-) -> tuple[Any, ...]:
-    """The runs as `write_report` takes them."""
+    noise: str | None,
+) -> tuple[tuple[Any, ...], Any]:
+    """The runs and their noise, as `write_report` takes them."""
     record = Record.of(model.info)
     data = read_data(source, design, Ranges(model.space, record.fixed))
     as_fitted = Selection(**record.selection) if record.selection else Selection([])
@@ -33,7 +34,7 @@ def read_test_set(
         if k or z or units:
             raise ValueError("--k, --z and --units need a power spectrum; this is not one.")
         _require_training_grid(data, selection.outputs, record)
-        return data.theta, selection.of(data)
+        return (data.theta, selection.of(data)), noise and selection.noise(data, noise)
 
     selection = selection._replace(k=k or selection.k or "k", z=z or selection.z or "z")
     if record.coordinate_option != "none":
@@ -43,7 +44,8 @@ def read_test_set(
             f"The runs in {source} have k in {stated}, but the model was fitted in {model.units}. "
             "Convert their k and P."
         )
-    return data.theta, *selection.axes(data), selection.of(data)
+    runs = data.theta, *selection.axes(data), selection.of(data)
+    return runs, noise and selection.noise(data, noise)
 
 
 def _outputs(data: Data, patterns: list[str], trained: list[str]) -> list[str]:

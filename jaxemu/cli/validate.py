@@ -32,6 +32,10 @@ def validate(
     k: Wavenumbers = None,
     z: Redshifts = None,
     units: FileUnits = None,
+    noise: Annotated[
+        str | None,
+        typer.Option(help="The test runs' standard deviation: a number or an array's name."),
+    ] = None,
     folds: Annotated[
         int | None, typer.Option(min=2, help="Also validate by this many new fits.")
     ] = None,
@@ -47,9 +51,9 @@ def validate(
     jaxemu validate model.npz --test test_runs --folds 5
     """
     check_output(out, overwrite)
-    if test is None and (design or output or k or z or units):
+    if test is None and (design or output or k or z or units or noise):
         raise ValueError(
-            "--design, --output, --k, --z and --units describe --test, which is missing."
+            "--design, --output, --k, --z, --units and --noise describe --test, which is missing."
         )
 
     from jaxemu.cli.held_out import read_test_set
@@ -57,10 +61,11 @@ def validate(
     from jaxemu.report import write_report
 
     fitted = load(model)
-    runs = None if test is None else read_test_set(fitted, test, design, output or [], k, z, units)
-    verdict = write_report(
-        fitted, out, test=runs, folds=folds, title=f"Report on {Path(model).name}"
-    )
+    runs, scatter = None, None
+    if test is not None:
+        runs, scatter = read_test_set(fitted, test, design, output or [], k, z, units, noise)
+    title = f"Report on {Path(model).name}"
+    verdict = write_report(fitted, out, test=runs, test_noise=scatter, folds=folds, title=title)
     print(*verdict, sep="\n")
     say(f"Wrote {out}.")
     if strict and any(finding.status == "warning" for finding in verdict):

@@ -1,5 +1,6 @@
 """From parameter ranges to a design."""
 
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import TypeVar
@@ -19,6 +20,7 @@ from jaxemu.design.hypercubes import (
 )
 from jaxemu.design.kriging import Entropy, IntegratedError
 from jaxemu.design.search import STAGES, Structure, anneal, best_of, columnwise_pairwise
+from jaxemu.determination import why_undetermined
 from jaxemu.progress import progress as progress_bar
 from jaxemu.space import Space
 
@@ -35,6 +37,8 @@ SEARCHES = {"anneal": anneal, "columnwise": columnwise_pairwise}
 MAX_KRIGING_RUNS = 2_000  # each stage of their search inverts an n x n matrix
 MAX_SEARCHED_RUNS = 10_000
 MAX_RUNS = 10_000_000
+_SPARE_RUNS = 8  # a hypercube with this many more than twice its parameters determines a model
+_REDRAWS = 20
 
 _Choice = TypeVar("_Choice")
 
@@ -91,16 +95,32 @@ def generate(
         and isinstance(criterion, Entropy | IntegratedError)
     ):
         raise ValueError(f'entropy and imse stop at {MAX_KRIGING_RUNS} runs. Use "maximin".')
-    if kind == "array":
-        array = orthogonal_array(n, d, strength, rng)
-        return space.from_unit((array + 0.5) / (array.max() + 1))
-    starts = [_random_start(kind, n, d, strength, rng) for _ in range(restarts)]
-    if criterion is None or d == 1:
-        return space.from_unit(on_edges(starts[0][0]))
-    trials = int(effort * _trials(criterion, n, d))
-    with progress_bar("Searching for a design", restarts * STAGES, progress) as advance:
-        found = [improve(start, criterion, kept, trials, rng, advance) for start, kept in starts]
-    return space.from_unit(on_edges(best_of(found, criterion)))
+
+    def draw() -> np.ndarray:
+        if kind == "array":
+            array = orthogonal_array(n, d, strength, rng)
+            return (array + 0.5) / (array.max() + 1)
+        starts = [_random_start(kind, n, d, strength, rng) for _ in range(restarts)]
+        if criterion is None or d == 1:
+            return on_edges(starts[0][0])
+        trials = int(effort * _trials(criterion, n, d))
+        with progress_bar("Searching for a design", restarts * STAGES, progress) as advance:
+            found = [
+                improve(start, criterion, kept, trials, rng, advance) for start, kept in starts
+            ]
+        return on_edges(best_of(found, criterion))
+
+    theta = space.from_unit(draw())
+    if n < 3 or (kind != "array" and n > 2 * d + _SPARE_RUNS):
+        return theta
+    # A very small hypercube can fall on a line or a plane by chance.
+    for _ in range(_REDRAWS if kind == "hypercube" else 0):
+        if why_undetermined(space, theta) is None:
+            return theta
+        theta = space.from_unit(draw())
+    if (reason := why_undetermined(space, theta)) is not None:
+        warnings.warn(f"`fit` will refuse this design by itself. {reason}", stacklevel=2)
+    return theta
 
 
 def sobol(n: int, d: int, rng: np.random.Generator) -> Float[np.ndarray, "n d"]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxemu.linalg import cholesky, solve_lower
 from jaxemu.precision import matmul
 from jaxemu.tracing import AnyArray
 
@@ -40,10 +41,14 @@ def remaining_variance(whitener: AnyArray, cross: Array, prior: Array) -> Array:
 @jax.jit
 def condition(covariance: Float[Array, "n n"], y: Float[Array, "n *series"]) -> Posterior:
     """Factorise the covariance once, for the mean and the variance anywhere."""
-    factor = jax.lax.linalg.cholesky(covariance)
-    identity = jnp.eye(len(factor), dtype=factor.dtype)
-    whitener = jax.lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
-    return Posterior(matmul(whitener.T, matmul(whitener, y)), whitener)
+    factor = cholesky(covariance)
+    runs = len(factor)
+    solved = solve_lower(
+        factor, jnp.hstack([jnp.eye(runs, dtype=factor.dtype), y.reshape(runs, -1)])
+    )
+    # A product with the explicit inverse would bias the mean where the runs are dense.
+    alpha = solve_lower(factor, solved[:, runs:], transposed=True)
+    return Posterior(alpha.reshape(y.shape), solved[:, :runs])
 
 
 @jax.jit

@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
+from jaxemu.gp.hold_outs import HoldOuts
 from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.process import Hyperparameters
 
@@ -18,18 +19,37 @@ class Training(NamedTuple):
     weights: Float[np.ndarray, "n q"]  # each of unit variance
     power: Float[np.ndarray, " q"]  # each component's squared norm, in standardised outputs
     noise: Float[np.ndarray, "n q"]  # known variance
+    hold_outs: HoldOuts
 
     def leading(self, count: int) -> "Training":
         """The first `count` components, none with a power of exactly zero."""
         power = self.power[:count] + 1e-300
-        return Training(self.unit, self.weights[:, :count], power, self.noise[:, :count])
+        return self._replace(
+            weights=self.weights[:, :count], power=power, noise=self.noise[:, :count]
+        )
 
     def at_most(self, runs: int) -> "Training":
         """A random choice of that many runs, if there are more."""
         if len(self.unit) <= runs:
             return self
-        rows = np.random.default_rng(0).choice(len(self.unit), runs, replace=False)
-        return Training(self.unit[rows], self.weights[rows], self.power, self.noise[rows])
+        rows = chosen_runs(len(self.unit), runs)
+        weights, noise = self.weights[rows], self.noise[rows]
+        return Training(self.unit[rows], weights, self.power, noise, self.hold_outs[:, rows])
+
+
+def chosen_runs(runs: int, most: int) -> Int[np.ndarray, " most"]:
+    """The rows that `Training.at_most` keeps."""
+    if runs <= most:
+        return np.arange(runs)
+    return np.random.default_rng(0).choice(runs, most, replace=False)
+
+
+class Refit(NamedTuple):
+    """The kernels as they come out of a search that has not seen some of the runs."""
+
+    unseen: Bool[np.ndarray, "ways n"]
+    inputs: InputMap
+    hyper: Hyperparameters
 
 
 class Estimate(NamedTuple):
@@ -41,6 +61,8 @@ class Estimate(NamedTuple):
     hyper: Hyperparameters
     draws: Hyperparameters | None  # with a leading axis over KEPT_DRAWS posterior draws
     record: dict[str, Any]
+    refits: tuple[Refit, ...] = ()
+    rival: "Estimate | None" = None  # another kind of kernel, for the same groups
 
 
 def thinned(draws: Float[np.ndarray, "chains draws p"]) -> Float[np.ndarray, "kept p"]:

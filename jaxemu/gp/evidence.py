@@ -26,6 +26,7 @@ BETA_PRIOR = (-2.0, 3.0)
 VARIANCE_PRIORS = ((3.0, 3.0), (-1.0, 2.0), (-3.0, 3.0), (-8.0, 5.0))
 
 SEARCH_RUNS = 384  # a larger design lends this many of its runs to the search
+NO_INFORMATION = 1e30  # a run with this variance of noise tells nothing
 SERIES = 8  # a group's kernel is fitted to its leading components
 
 
@@ -96,8 +97,7 @@ def padded(training: Training, span: slice, kernel: str | None, inputs: InputMap
         np.pad(training.unit, ((0, extra), (0, 0))),
         np.pad(weights, ((0, extra), (0, SERIES - weights.shape[1]))),
         weights.shape[1],
-        # A run with overwhelming noise tells nothing.
-        np.pad(training.noise[:, span.start], (0, extra), constant_values=1e30),
+        np.pad(training.noise[:, span.start], (0, extra), constant_values=NO_INFORMATION),
         list(PROFILES).index(kernel) if kernel else 0,
         float(kernel is not None),
         inputs,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.gp.estimate import Training
+from jaxemu.gp.hold_outs import NEVER
 
 _STARTS = (0, 1, 2, 3, 4, 6, 9, 14, 24)
 # The share of the leave-one-out squared error that one more of each must remove
@@ -30,6 +31,12 @@ def errors(training: Training, predictions: Float[np.ndarray, "*kernels n q"]) -
     return training.power * ((predictions - training.weights) ** 2 / (1 + training.noise)).mean(-2)
 
 
+def unmodelled_errors(training: Training) -> Float[np.ndarray, " q"]:
+    """The held-out `errors` of predicting zero, summed over the ways of holding runs out."""
+    never = training.hold_outs[..., None] == NEVER
+    return errors(training, never * training.weights).sum(0)
+
+
 def prune(
     training: Training, cost: Float[np.ndarray, "kernels q"], keep_all: bool, most: int | None
 ) -> tuple[list[int], tuple[int, ...]]:
@@ -39,7 +46,7 @@ def prune(
     """
     if training.noise.any():
         cost, most = np.where(np.eye(len(cost), dtype=bool), cost, np.inf), None
-    ignored = errors(training, np.zeros_like(training.weights))
+    ignored = unmodelled_errors(training)
     best = np.minimum(cost.min(0), ignored).sum() + 1e-300
     unmodelled = np.append(np.cumsum(ignored[::-1])[::-1][1:], 0.0)
     price = 0.0 if training.noise.any() else KERNEL_PRICE * best

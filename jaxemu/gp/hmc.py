@@ -49,8 +49,7 @@ def sample(
     Chains that have not converged go on, for up to `rounds` times `draws`. Targets of one shape
     share a compiled chain, also between calls.
 
-    Each device runs one chain at a time. The potential must not `vmap` a factorisation: on CPU,
-    batched LAPACK calls in concurrent programs can exhaust XLA's threads and wait for ever.
+    Each device runs one chain at a time.
     """
     devices, results = jax.local_devices(), dict[int, Chains]()
 

@@ -129,12 +129,22 @@ class GaussianProcess(Stored, kind="gaussian-process"):
         """Each component's correlation at half an axis."""
         return np.repeat(self.hyper.rho, self.sizes, axis=0)
 
+    def mean(self, x: Float[np.ndarray, "a d"]) -> Float[np.ndarray, "a q"]:
+        """The mean at many points, on the host. `Mean` is the form for predictions."""
+        cross = np.asarray(_cross(self.kernel, self.hyper, x, self.x))
+        return np.hstack([own @ alpha for own, alpha in zip(cross, self.alpha, strict=True)])
+
     def conditioned(
         self, weights: AnyArray, noise: AnyArray, hyper: Hyperparameters | None = None
     ) -> "GaussianProcess":
         """The same process on other weights and, if given, with other hyperparameters."""
         chosen = self.hyper if hyper is None else hyper
         return GaussianProcess.of(self.kernel, chosen, self.sizes, self.x, weights, noise)
+
+
+@jax.jit(static_argnums=0)
+def _cross(kernel: str, hyper: Hyperparameters, x1: AnyArray, x2: AnyArray) -> Array:
+    return hyper.covariance(PROFILES[kernel], x1, x2)
 
 
 @jax.jit(static_argnums=0)

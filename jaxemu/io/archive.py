@@ -12,7 +12,7 @@ import numpy as np
 from jaxemu.io.atomic import atomic_write
 
 FORMAT = "jaxemu"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 4 * 2**30
 COMPRESSED_BYTES = 2**24  # compressing takes a second for this much, and saves little
 _ZIP_SIGNATURE = b"PK\x03\x04"
@@ -88,7 +88,16 @@ def _read_header(path: str | os.PathLike[str], archive: zipfile.ZipFile) -> dict
             f"{path} has format version {version}, newer than the {VERSION} that this jaxemu "
             "reads. Upgrade jaxemu."
         )
-    return header
+    return json.loads(text, object_hook=_from_version_1) if version == 1 else header
+
+
+def _from_version_1(node: dict[str, Any]) -> dict[str, Any]:
+    """One node of a version-1 header, as version 2 has it."""
+    if node.get("kind") == "layer":
+        node["fields"]["held_out"] = None
+    # The released `camb` carried this field, which nothing read.
+    node.pop("shared_emulators", None)
+    return node
 
 
 def _check_size(path: str | os.PathLike[str], size: int) -> None:

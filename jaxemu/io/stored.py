@@ -127,6 +127,8 @@ def _decode_part(kind: str, fields: Mapping[str, Any], arrays: Mapping[str, np.n
     if kind not in _CLASSES:
         raise ValueError(f"it holds a part of unknown kind {kind!r}")
     part: Any = object.__new__(_CLASSES[kind])
+    if unknown := fields.keys() - {field.name for field in dataclasses.fields(part)}:
+        raise ValueError(f"its {kind} has the unknown field {min(unknown)!r}")
     for field in dataclasses.fields(part):
         description = fields.get(field.name) if field.default is None else fields[field.name]
         object.__setattr__(part, field.name, decode(description, arrays))

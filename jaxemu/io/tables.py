@@ -3,7 +3,6 @@
 The format is told from the content, not from the file's name.
 """
 
-import difflib
 import os
 import re
 from collections import defaultdict
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from jaxemu.arguments import respelt
 from jaxemu.io.binary_tables import Entry, entries, naming_failures
 from jaxemu.io.column_names import label_rank
 from jaxemu.io.text_tables import TextColumns
@@ -166,9 +166,9 @@ class Table:
         if self.is_unnamed:
             return f"{self.path} has no header that names its columns, and {name} is needed."
         known = [entry.name for entry in self._entries]
-        folded = {other.casefold(): other for other in known}
-        nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
-        advice = f" If {folded[nearest[0]]!r} is the same quantity, rename it." if nearest else ""
+        alike = [other for other in known if other.casefold() == name.casefold()]
+        nearest = alike[0] if alike else respelt(name, known)
+        advice = f" If {nearest!r} is the same quantity, rename it." if nearest else ""
         return f"{self.path} has no column {name!r}.{advice} It has {listing(known)}."
 
     def _text_entries(self, expected: Sequence[str]) -> list[Entry]:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from jaxemu.covariance import CovarianceEmulator, score
+from jaxemu.gp.hold_outs import NEVER, same_runs
 from jaxemu.report import checks, verdict
 from jaxemu.report.canvas import Layout
 from jaxemu.report.of_emulator import Numbering, design_picture, sensitivity
@@ -17,7 +18,6 @@ from jaxemu.space import Space
 _CHI2_TOLERANCE = 0.05
 _WRONG_SIGMAS = 6  # how far a point's chi-squared may stray, given its number of realizations
 _WRONG_KL = 1000  # times the median; errors of 30 times the usual size
-_SAME_POINT = 1e-3  # of each range: a table may have rounded the parameters
 _MOST_UNSEEN = 30  # `scripts/check_covariance_designs.py` has the ratios of common designs
 _NUGGET = 1e-5
 _SENSITIVITY = "What each parameter does to the standard deviations"
@@ -173,8 +173,7 @@ def _on_test_set(
 
 def _require_new_points(model: CovarianceEmulator, theta: Any) -> None:
     unit = np.asarray(model.space.to_unit(theta)).reshape(-1, len(model.space.names))
-    distances = cdist(unit, model.space.to_unit(model.theta), "chebyshev").min(1)
-    if len(seen := np.flatnonzero(distances < _SAME_POINT)):
+    if len(seen := np.flatnonzero(same_runs(unit, model.space.to_unit(model.theta)) != NEVER)):
         raise ValueError(
             f"{len(seen)} of the {len(unit)} test points, first row {seen[0]}, are design points "
             "of the fit, where it does better than elsewhere. Test on other parameters, or give no "

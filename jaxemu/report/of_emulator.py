@@ -1,13 +1,16 @@
 """What the report of an emulator, or of a power spectrum's, says."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxemu import analysis
 from jaxemu.analysis import Validation
 from jaxemu.analysis.validation import FEWEST_TO_SUSPECT
+from jaxemu.determination import why_undetermined
 from jaxemu.emulator import Emulator
 from jaxemu.report import checks, figures, verdict
 from jaxemu.report.canvas import Layout
@@ -17,7 +20,6 @@ from jaxemu.space import Space
 
 _SOBOL_SAMPLES = 1024
 _SOBOL_OUTPUTS = 20_000
-_NO_RUNS = "The model does not keep its training runs."
 
 
 class Numbering(NamedTuple):
@@ -35,8 +37,11 @@ class Numbering(NamedTuple):
 
 
 class Tested(NamedTuple):
+    """Held-out runs. `if_noisy` scores them as if they had the training runs' noise."""
+
     validation: Validation
     layout: Layout
+    if_noisy: Validation | None = None
 
 
 def describe(
@@ -45,10 +50,11 @@ def describe(
     derived: Mapping[str, Any],
     numbering: Numbering,
     checked: list[Tested],
+    info: Mapping[str, Any],
 ) -> Content:
     """`checked` holds the test set and the folds, if there are any."""
     space, theta = emulator.space, emulator.theta
-    wrong, errors = verdict.unknown(verdict.RUNS, _NO_RUNS), Section("Errors")
+    wrong, errors = verdict.runs_not_kept(), Section("Errors")
     if emulator.runs is not None:
         left_out, suspects = analysis.leave_one_out(emulator), analysis.suspect_runs(emulator)
         checked = [*checked, Tested(left_out, layout)]
@@ -65,7 +71,12 @@ def describe(
         errors = Section(
             "Errors", [runs_table(space, numbers, theta[suspects])], [Picture(each, caption)]
         )
-    findings, sections = _errors(checked, errors)
+    findings, sections = _errors(emulator, info, checked, errors)
+    # A version-1 file can hold such a model.
+    if (reason := why_undetermined(space, theta)) and not any(
+        tested.validation.method == "test set" for tested in checked
+    ):
+        findings = verdict.undetermined(reason)
     runs = Picture(figures.plot_runs(emulator, layout), "The outputs of the training runs.")
     sections += [
         sensitivity(emulator, space, layout, emulator.transform == "log"),
@@ -80,10 +91,15 @@ def describe(
     return Content(summary, [*findings, chains, wrong], sections)
 
 
-def describe_parts(function: Any, layout: Layout, checked: list[Tested]) -> Content:
+def describe_parts(
+    function: Any, layout: Layout, checked: list[Tested], info: Mapping[str, Any]
+) -> Content:
     """A spectrum that is a sum of several emulators, and so has no one set of training runs."""
-    findings, sections = _errors(checked, Section("Errors"))
-    findings += [verdict.unknown(question, _NO_RUNS) for question in (verdict.CHAINS, verdict.RUNS)]
+    findings, sections = _errors(function, info, checked, Section("Errors"))
+    parts = jax.tree.leaves(function, is_leaf=lambda node: isinstance(node, Emulator))
+    sampled = [own.info.get("diagnostics") for own in parts if isinstance(own, Emulator)]
+    worst = max(filter(None, sampled), key=itemgetter("r_hat"), default=None)
+    findings += [verdict.chains(worst), verdict.runs_not_kept()]
     sections += [
         sensitivity(function, function.space, layout, log=True),
         Section("Domain", [ranges_table(function.space)]),
@@ -123,12 +139,30 @@ def sensitivity(model: Any, space: Space, layout: Layout, log: bool) -> Section:
     return Section("What each parameter does", [table], pictures)
 
 
-def _errors(checked: list[Tested], more: Section) -> tuple[list[Finding], list[Section]]:
+def _recorded(model: Any, info: Mapping[str, Any]) -> list[Finding] | None:
+    """The verdict by a shipped spectrum's own scores."""
+    scores = info.get("scores", {})
+    if "nonlinear_10_fold" in scores:
+        return verdict.recorded(scores["nonlinear_10_fold"], "its recorded 10-fold validation")
+    without_feedback = "gravity_only" in scores and "log10_T_agn" not in model.space.names
+    if (own := scores.get("gravity_only" if without_feedback else "nonlinear")) is None:
+        return None
+    return verdict.recorded(own, f"its recorded test on {scores['test_runs']} random cosmologies")
+
+
+def _errors(
+    model: Any, info: Mapping[str, Any], checked: list[Tested], more: Section
+) -> tuple[list[Finding], list[Section]]:
+    expected, recorded = analysis.over_domain(model), _recorded(model, info)
     if not checked:
-        reason = f"{_NO_RUNS} Give a test set, or see the scores in its record below."
-        return [verdict.unknown(q, reason) for q in (verdict.ACCURACY, verdict.ERROR_BARS)], []
+        reason = "The model does not keep its training runs, so give a test set."
+        guessed = [
+            verdict.expected_accuracy(expected, reason),
+            verdict.unknown(verdict.ERROR_BARS, reason),
+        ]
+        return recorded or guessed, []
     # Folds are the sterner test of error bars, but fit fewer runs and so overstate the error.
-    best, layout = min(checked, key=lambda tested: tested.validation.method.endswith("-fold"))
+    best, layout, _ = min(checked, key=lambda tested: tested.validation.method.endswith("-fold"))
     validations = [tested.validation for tested in checked]
     rows = [
         [v.method, len(v.theta), *map(verdict.percent, v.summary().values())] for v in validations
@@ -140,7 +174,13 @@ def _errors(checked: list[Tested], more: Section) -> tuple[list[Finding], list[S
     )
     table = Grid(["Held out", "Runs", *best.summary()], rows)
     section = Section(more.title, [table, *more.tables], [bands, coverage, *more.pictures])
-    return [verdict.accuracy(best), verdict.error_bars(validations[0])], [section]
+    if recorded and validations[0].method == "leave-one-out":
+        return recorded, [section]
+    accuracy, bars = verdict.accuracy(best, expected), verdict.error_bars(validations[0], expected)
+    noisy = checked[0].if_noisy
+    if noisy and bars.status == "warning" and verdict.error_bars(noisy).status == "good":
+        bars = verdict.if_tests_are_noisy(noisy)
+    return [accuracy, bars], [section]
 
 
 def _inside(emulator: Emulator, layout: Layout) -> Section:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
-from jaxemu.analysis import Validation
+from jaxemu.analysis import Expectation, Validation
 
 Status = Literal["good", "warning", "neutral"]
 
@@ -17,6 +18,8 @@ RUNS = "Does any run look wrong?"
 _MOST_R_HAT, _LEAST_ESS, _MOST_DIVERGENT = 1.05, 50, 0.01
 _BAR_FACTORS = (0.5, 1.4)  # between these, about 85% or more lie within two error bars
 _POOR = 0.3  # an rms error this large a part of the outputs' own spread
+_FAR = 3.0  # error bars this much wider than at the held-out runs say that those are not typical
+_FEWEST_TO_CHECK = 10
 _LISTED = 8
 
 
@@ -35,30 +38,97 @@ def percent(fraction: float) -> str:
     return np.format_float_positional(100 * fraction, 2, fractional=False, trim="-") + "%"
 
 
-def accuracy(validation: Validation) -> Finding:
-    unit = "" if validation.relative else " of each output's spread"
-    (most,), poor = validation.quantiles([0.9]), validation.unexplained > _POOR
+def accuracy(validation: Validation, expected: Expectation | None = None) -> Finding:
+    """The error over the domain: that on a test set which stands for it, or else the `expected`."""
+    (most,) = validation.quantiles([0.9])
+    dropped = f", after leaving out {validation.dropped} training runs" * bool(validation.dropped)
     detail = (
-        f"90% of the errors are below {percent(most)} and the worst is "
-        f"{percent(validation.worst)} ({validation.method}, {len(validation.theta)} runs)."
+        f"90% of the errors are below {percent(most)} and the worst is {percent(validation.worst)} "
+        f"({validation.method}, {len(validation.theta)} runs{dropped})."
     )
+    if expected is None or (validation.method == "test set" and is_typical(validation, expected)):
+        return _accuracy(validation.rms, validation.relative, validation.unexplained, detail)
+    detail = f"On held-out runs the rms is {percent(validation.rms)}; {detail}"
+    finding = expected_accuracy(expected, detail)
+    if is_typical(validation, expected):
+        return finding
+    advice = " Much of the domain is far from those runs: add runs there, or narrow the ranges."
+    return finding._replace(status="warning", detail=finding.detail + advice)
+
+
+def expected_accuracy(expected: Expectation, detail: str) -> Finding:
+    return _accuracy(*expected, f"That is the size of the error bars over the domain. {detail}")
+
+
+def undetermined(reason: str) -> list[Finding]:
+    """The first two answers, for a model on a design that `fit` would refuse."""
+    return [
+        Finding(ACCURACY, "warning", "Not known over the domain.", reason),
+        unknown(ERROR_BARS, "This needs test runs from all over the domain."),
+    ]
+
+
+def recorded(scores: Mapping[str, float], source: str) -> list[Finding]:
+    """The first two answers, from the scores that a model was shipped with."""
+    detail = (
+        f"99% of the errors are below {percent(scores['p99'])} and the worst is "
+        f"{percent(scores['worst'])} ({source})."
+    )
+    one, two = scores["within_1_sigma"], scores["within_2_sigma"]
+    factor = 2 / ndtri((1 + two) / 2)  # that of a normal error with this coverage
+    return [
+        _accuracy(scores["rms"], True, 0.0, detail),
+        bars_by_factor(factor, _coverage(one, two, source)),
+    ]
+
+
+def is_typical(validation: Validation, expected: Expectation) -> bool:
+    """Whether the held-out runs are about as hard to predict as the rest of the domain."""
+    return not (validation.relative == expected.relative and expected.rms > _FAR * validation.bars)
+
+
+def _accuracy(rms: float, relative: bool, unexplained: float, detail: str) -> Finding:
+    poor = unexplained > _POOR
     if poor:
         detail += (
-            f" That is {percent(validation.unexplained)} of how much the runs differ: "
+            f" The error is {percent(unexplained)} of how much the runs differ: "
             "add runs, narrow the ranges, or check for noise."
         )
-    answer = f"{percent(validation.rms)} rms{unit}."
-    return Finding(ACCURACY, "warning" if poor else "neutral", answer, detail)
+    unit = "" if relative else " of each output's spread"
+    return Finding(ACCURACY, "warning" if poor else "neutral", f"{percent(rms)} rms{unit}.", detail)
 
 
-def error_bars(validation: Validation) -> Finding:
-    detail = (
-        f"{validation.coverage(1):.0%} of outputs lie within one error bar and "
-        f"{validation.coverage(2):.0%} within two; 68% and 95% are ideal ({validation.method})."
+def error_bars(validation: Validation, expected: Expectation | None = None) -> Finding:
+    detail = _coverage(validation.coverage(1), validation.coverage(2), validation.method)
+    finding = bars_by_factor(validation.bar_factor, detail)
+    if finding.status == "warning":
+        return finding
+    if expected is not None and not is_typical(validation, expected):
+        reason = (
+            "Much of the domain is far from the held-out runs, so give a test set that fills it."
+        )
+        return unknown(ERROR_BARS, f"{reason} {detail}")
+    if validation.method != "leave-one-out":
+        return finding
+    if len(validation.theta) < _FEWEST_TO_CHECK:
+        return unknown(ERROR_BARS, "So few runs cannot check one another. Give a test set.")
+    sterner = " The bars were scaled to these errors, so folds or a test set are a sterner check."
+    return Finding(ERROR_BARS, "good", "Yes.", detail + sterner)
+
+
+def if_tests_are_noisy(noisy: Validation) -> Finding:
+    """For bars that hold only if the test runs, which declare no noise, have the training runs'."""
+    detail = _coverage(noisy.coverage(1), noisy.coverage(2), "test set, with that noise")
+    advice = " Declare the test runs' noise, or that it is 0, to settle this."
+    answer = "Yes, if the test runs are as noisy as the training runs."
+    return Finding(ERROR_BARS, "neutral", answer, detail + advice)
+
+
+def _coverage(one: float, two: float, source: str) -> str:
+    return (
+        f"{one:.0%} of outputs lie within one error bar and {two:.0%} within two; "
+        f"68% and 95% are ideal ({source})."
     )
-    if validation.method == "leave-one-out":
-        detail += " The fit has seen these runs, so folds or a test set are a sterner check."
-    return bars_by_factor(validation.bar_factor, detail)
 
 
 def bars_by_factor(factor: float, detail: str) -> Finding:
@@ -94,6 +164,10 @@ def wrong_runs(suspects: Sequence[int], left_out: Sequence[int], checked: int) -
         )
     advice = "The other runs predict something else there. Check the simulation and its parameters."
     return Finding(RUNS, "warning", f"Yes: {_runs(suspects)}.", advice + absent)
+
+
+def runs_not_kept() -> Finding:
+    return Finding(RUNS, "neutral", "The model does not keep its training runs.")
 
 
 def unknown(question: str, reason: str) -> Finding:

@@ -27,6 +27,7 @@ def write_report(
     path: str | os.PathLike[str],
     *,
     test: tuple[Any, ...] | None = None,
+    test_noise: ArrayLike | None = None,
     folds: int | None = None,
     layout: Layout | None = None,
     title: str = "Emulator report",
@@ -37,6 +38,7 @@ def write_report(
     Args:
         test: Runs that the fit never saw, as (theta, outputs). A power spectrum also takes
             (theta, k, z, power), in the units of its training data.
+        test_noise: The standard deviations of the test runs' outputs, given as `noise` is to `fit`.
         folds: Also validate by this many new fits; see `analysis.k_fold`.
         layout: How to draw the outputs; by default against their index, or against k.
     """
@@ -47,16 +49,18 @@ def write_report(
         )
     if test is not None and len(test) not in (2, 4 if isinstance(model, PowerSpectrum) else 2):
         raise ValueError("test must be (theta, outputs), or for a spectrum (theta, k, z, power).")
+    if test_noise is not None and (test is None or isinstance(model, CovarianceEmulator)):
+        raise ValueError("test_noise describes the test runs of an emulator or a spectrum.")
     with jax.enable_x64():
         if isinstance(model, CovarianceEmulator):
             if folds:
                 raise ValueError("A covariance is cross-validated as it is fitted; give no folds.")
             content = of_covariance.describe(model, layout, test)
         elif isinstance(model, PowerSpectrum):
-            content = _of_power(model, layout, test, folds, progress)
+            content = _of_power(model, layout, test, test_noise, folds, progress)
         else:
             layout = layout or Layout.by_index(model.shape)
-            tested = [Tested(analysis.on_test_set(model, *test), layout)] if test else []
+            tested = [_tested(model, model, test[0], test[1], test_noise, layout)] if test else []
             content = _of_emulator(model, model, layout, {}, tested, folds, progress)
     page = render(title, content, model.info)
     with atomic_write(path) as file:
@@ -68,6 +72,19 @@ def power_layout(k: ArrayLike, z: ArrayLike, units: str = "1/Mpc") -> Layout:
     """Outputs against k, one slice for each redshift, drawn as k^3 P / (2 pi^2)."""
     x, slices = np.ravel(k), tuple(f"z = {value:.3g}" for value in np.ravel(z))
     return Layout(x, f"k [{units}]", slices, "k³ P / 2π²", True, x**3 / (2 * np.pi**2))
+
+
+def _tested(
+    model: Any, fitted: Emulator | None, theta: Any, y: Any, noise: Any, layout: Layout
+) -> Tested:
+    """The test of `model`, whose training runs are those of `fitted`."""
+    validation = analysis.on_test_set(model, theta, y, noise)
+    if noise is not None or fitted is None or fitted.runs is None or fitted.runs.noise is None:
+        return Tested(validation, layout)
+    usual = np.median(fitted.runs.noise, axis=0)
+    usual = usual if usual.shape == model.shape else np.median(usual)
+    usual = usual * (np.asarray(y) if fitted.transform == "log" else np.ones(np.shape(y)))
+    return Tested(validation, layout, analysis.on_test_set(model, theta, y, usual))
 
 
 def _of_emulator(
@@ -84,13 +101,14 @@ def _of_emulator(
     if folds:
         checked = [*checked, Tested(analysis.k_fold(emulator, folds, progress=progress), layout)]
     numbering = of_emulator.Numbering.of(model.info, len(emulator.theta))
-    return of_emulator.describe(emulator, layout, derived, numbering, checked)
+    return of_emulator.describe(emulator, layout, derived, numbering, checked, model.info)
 
 
 def _of_power(
     pk: PowerSpectrum,
     layout: Layout | None,
     test: tuple[Any, ...] | None,
+    test_noise: ArrayLike | None,
     folds: int | None,
     progress: bool,
 ) -> Content:
@@ -98,10 +116,11 @@ def _of_power(
     if test is not None:
         theta, *grid, power = test
         k, z = grid or own_grid(pk)
-        validation = analysis.on_test_set(pk.at(k, z, pk.units), pk.stack(theta), power)
-        tested = [Tested(validation, power_layout(k, z, pk.units))]
+        fitted = pk.emulator if has_one_emulator(pk) else None
+        on_grid, drawn = pk.at(k, z, pk.units), power_layout(k, z, pk.units)
+        tested = [_tested(on_grid, fitted, pk.stack(theta), power, test_noise, drawn)]
     if not (has_one_emulator(pk) or folds):
-        return of_emulator.describe_parts(pk.at(*own_grid(pk), pk.units), layout, tested)
+        return of_emulator.describe_parts(pk.at(*own_grid(pk), pk.units), layout, tested, pk.info)
     return _of_emulator(pk, pk.emulator, layout, _derived(pk), tested, folds, progress)
 
 

@@ -59,9 +59,60 @@ def test_known_noise_of_each_test_run_widens_that_runs_error_bars(emulator):
 def test_folds_never_see_the_runs_that_they_predict(emulator):
     folded, left_out = analysis.k_fold(emulator, 4), analysis.leave_one_out(emulator)
     fresh = analysis.on_test_set(emulator, TEST, simulate(TEST))
-    seen = analysis.on_test_set(emulator, THETA, simulate(THETA))
-    assert seen.rms < fresh.rms < folded.rms < 0.1
+    assert fresh.rms < folded.rms < 0.1
     assert fresh.rms / 4 < left_out.rms < folded.rms
+
+
+def test_training_runs_are_no_test(emulator):
+    with pytest.raises(ValueError, match=r"24 of the 24 test runs.*training runs"):
+        analysis.on_test_set(emulator, THETA.round(5), simulate(THETA))
+    mixed = np.r_[THETA[:3], TEST]
+    found = analysis.on_test_set(emulator, mixed, simulate(mixed))
+    assert found.dropped == 3
+    assert found.rms == pytest.approx(analysis.on_test_set(emulator, TEST, simulate(TEST)).rms)
+
+
+def test_a_held_out_run_is_held_out_of_the_cheap_runs_too():
+    def cheap(theta):
+        return simulate(theta) ** (2 + np.sin(9 * theta[:, 1:]))
+
+    def dear(theta):
+        return cheap(theta) * theta[:, :1] ** 0.1
+
+    many, new = SPACE.sample(48, seed=2), SPACE.sample(200, seed=3)
+    low = jaxemu.fit(SPACE, many, cheap(many), "log", method="map")
+    emulator = jaxemu.fit(SPACE, many[:24], dear(many[:24]), "log", baseline=low, method="map")
+    true = np.median(abs(analysis.on_test_set(emulator, new, dear(new)).error))
+    for found in (
+        analysis.leave_one_out(emulator),
+        analysis.k_fold(emulator, 3),
+        analysis.on_test_set(emulator, many[24:], dear(many[24:])),
+    ):
+        assert true / 2 < np.median(abs(found.error)) < 4 * true
+
+
+@pytest.mark.reference
+def test_two_fidelities_of_goku_are_validated_as_by_fits_without_the_point(reference):
+    data = np.load(reference / "goku/goku.npz")
+    space = jaxemu.Space(dict(zip(data["names"], data["bounds"], strict=True)))
+    rows, truth = data["high_index"][:21], data["spectra"][:21, 0, 32:]
+    others = np.setdiff1d(np.flatnonzero(data["is_wide_low"]), rows)[:150]
+
+    def fitted(high):
+        low = np.r_[others, rows[high]]
+        cheap = jaxemu.fit(
+            space, data["theta_low"][low], data["spectra_l2"][low, 0, 32:], "log", method="map"
+        )
+        return jaxemu.fit(
+            space, data["theta"][high], truth[high], "log", baseline=cheap, method="map"
+        )
+
+    errors = [
+        fitted(np.setdiff1d(range(21), fold))(data["theta"][fold]) / truth[fold] - 1
+        for fold in np.array_split(range(21), 3)
+    ]
+    true = np.sqrt(np.mean(np.square(errors)))
+    assert analysis.leave_one_out(fitted(np.arange(21))).rms == pytest.approx(true, rel=0.4)
 
 
 def test_clean_runs_raise_no_suspicion(emulator):

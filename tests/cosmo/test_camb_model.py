@@ -41,17 +41,17 @@ def test_each_spectrum_agrees_with_a_fresh_run(pk, truth):
 
 
 @pytest.mark.reference
-def test_meets_its_targets_on_the_reference_runs(pk, reference):
+def test_meets_its_targets_on_the_reference_runs(pk, reference, assert_error_bars_hold):
     data = np.load(reference / "camb_wide" / "camb_wide.npz")
     params = dict(zip(data["names"].tolist(), data["theta"].T, strict=True))
     rows, columns = data["z"] <= 3, (data["k"] >= 1e-3) & (data["k"] <= 10)
     for name, linear, rms in (("linear", True, 0.0015), ("pk", False, 0.003)):
         p = pk.predict(params, data["k"][columns], data["z"][rows], linear=linear)
         exact = data[name][:, rows][..., columns]
-        error, pull = abs(p.mean / exact - 1), abs(p.mean - exact) / p.std
+        error = abs(p.mean / exact - 1)
         assert np.sqrt(np.mean(error**2)) < rms
         assert np.mean(error < 0.01) > 0.99
-        assert 0.6 < np.mean(pull < 1) < 0.85 and np.mean(pull < 2) > 0.9
+        assert_error_bars_hold(p, exact)
     np.testing.assert_allclose(pk.A_s(params), data["A_s"], rtol=2e-3)
 
 

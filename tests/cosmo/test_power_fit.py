@@ -43,7 +43,7 @@ def test_bad_input_is_refused_with_the_cause(change, message):
 
 
 @pytest.mark.reference
-def test_measured_spectra_in_other_names_and_units(reference):
+def test_measured_spectra_in_other_names_and_units(reference, assert_error_bars_hold):
     data = np.load(reference / "mfbox/mfbox.npz")
     names = dict(
         zip(["omega0", "omegab", "hubble", "amp", "ns"], data["names"].tolist(), strict=True)
@@ -53,6 +53,4 @@ def test_measured_spectra_in_other_names_and_units(reference):
     pk = cosmo.fit_power(space, data["theta"], k, data["z"], power, names=names, units="h/Mpc")
     prediction = pk.predict(data["theta_test"], k, data["z"], units="h/Mpc")
     assert np.sqrt(np.mean((prediction.mean / truth - 1) ** 2)) <= 6e-3
-    misses = abs(prediction.mean - truth) / prediction.std
-    assert 0.55 <= (misses < 1).mean() <= 0.85
-    assert (misses < 2).mean() >= 0.9
+    assert_error_bars_hold(prediction, truth)

@@ -49,6 +49,39 @@ def test_the_report_stands_alone_names_a_wrong_run_and_keeps_text_as_text(tmp_pa
     assert html.escape(NAME) in page
 
 
+def test_right_error_bars_are_not_condemned_by_noisy_test_runs(tmp_path):
+    def noisy(theta):
+        scatter = np.random.default_rng(len(theta)).normal(size=(len(theta), 12))
+        return 3 + theta[:, :1] * np.linspace(0, 1, 12) + theta[:, 1:] + 0.05 * scatter
+
+    theta, new = SPACE.sample(96, seed=1), SPACE.sample(50, seed=2)
+    model = jaxemu.fit(SPACE, theta, noisy(theta), noise=0.05, method="map")
+
+    def answer(**options):
+        test = new, noisy(new)
+        return report.write_report(model, tmp_path / "report.html", test=test, **options)[1].answer
+
+    assert answer(test_noise=0.05) == "Yes."
+    assert answer() == "Yes, if the test runs are as noisy as the training runs."
+
+
+def test_a_shipped_model_is_judged_by_the_scores_that_it_carries(tmp_path):
+    pk = jaxemu.load("mira-titan")
+    accuracy, bars, *_ = report.write_report(pk, tmp_path / "report.html")
+    assert (
+        accuracy.answer == verdict.percent(pk.info["scores"]["nonlinear_10_fold"]["rms"]) + " rms."
+    )
+    assert bars.answer == "Yes."
+
+
+def test_a_stored_model_of_a_design_that_fit_refuses_is_not_called_accurate(tmp_path, monkeypatch):
+    line = SPACE.from_unit(np.linspace(0, 1, 24)[:, None] * [1, 1])
+    monkeypatch.setattr(jaxemu.fitting, "why_undetermined", lambda *_: None)
+    model = jaxemu.fit(SPACE, line, simulate(line), "log", method="map")
+    accuracy, bars, *_ = report.write_report(model, tmp_path / "report.html")
+    assert (accuracy.answer, bars.answer) == ("Not known over the domain.", "Not checked.")
+
+
 def test_the_figures_draw_the_models_own_numbers(emulator):
     points = report.plot_design(SPACE, THETA, {"sum": THETA.sum(1)}).axes[-1].lines[0]
     np.testing.assert_allclose(points.get_xydata(), np.c_[THETA[:, 1], THETA.sum(1)])
