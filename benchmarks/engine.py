@@ -19,7 +19,7 @@ from benchmarks.power import BATCH, beside_peer, cosmopower_times, plain_call, t
 from jaxemu.basis import principal_components
 from jaxemu.cosmo import coyote
 from jaxemu.cosmo.approximate import approximate_power
-from jaxemu.gp import hmc
+from jaxemu.numerics import nuts as hmc
 from scripts import mira_titan_tables as tables
 
 STREAM = """

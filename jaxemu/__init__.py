@@ -1,16 +1,16 @@
 """Fast, differentiable emulators of simulations, with error bars."""
 
-from jaxemu.lazy import lazy_names
+from jaxemu.core.lazy import lazy_names
 
 _HOMES = {
-    "Space": "space",
-    "Range": "space",
-    "fit": "fitting",
-    "refit": "fitting",
-    "combine": "parts",
-    "fit_aligned": "parts",
-    "Emulator": "emulator",
-    "Prediction": "prediction",
+    "Space": "core.space",
+    "Range": "core.space",
+    "fit": "fitting.fit",
+    "refit": "fitting.fit",
+    "combine": "fitting.parts",
+    "fit_aligned": "fitting.parts",
+    "Emulator": "emulator.emulator",
+    "Prediction": "core.prediction",
     "fit_covariance": "covariance",
     "CovarianceEmulator": "covariance",
     "load": "loading",

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxemu.io.stored import Stored
-from jaxemu.precision import matmul
-from jaxemu.tracing import AnyArray
+from jaxemu._jax.precision import matmul
+from jaxemu._jax.tracing import AnyArray
+from jaxemu.core.stored import Stored
 
 
 class Basis(Stored, kind="basis"):

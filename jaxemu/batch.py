@@ -11,11 +11,11 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from jaxemu.arguments import as_floats
-from jaxemu.model import needs_float64
-from jaxemu.progress import progress as progress_bar
-from jaxemu.space import Parameters
-from jaxemu.tracing import float_type, on_cpu
+from jaxemu._jax.tracing import float_type, on_cpu
+from jaxemu.core.checks import as_floats
+from jaxemu.core.model import needs_float64
+from jaxemu.core.progress import progress as progress_bar
+from jaxemu.core.space import Parameters
 
 # The size of one block of results, for each device
 CPU_BYTES = 2**23

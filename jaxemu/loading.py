@@ -5,17 +5,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxemu.io.archive import ModelFileError, read_archive
-from jaxemu.io.stored import decode
+from jaxemu.core.archive import ModelFileError, read_archive
+from jaxemu.core.stored import decode
 
 SHIPPED = Path(__file__).parent / "cosmo" / "models"
 
 # Importing a kind's module declares its parts.
 _MODULES = {
-    "emulator": "jaxemu.emulator",
-    "composite": "jaxemu.composite",
-    "baryon-factor": "jaxemu.cosmo.power",
-    "power-spectrum": "jaxemu.cosmo.power",
+    "emulator": "jaxemu.emulator.emulator",
+    "composite": "jaxemu.emulator.composite",
+    "baryon-factor": "jaxemu.cosmo.power.spectrum",
+    "power-spectrum": "jaxemu.cosmo.power.spectrum",
     "covariance": "jaxemu.covariance",
 }
 

@@ -12,7 +12,7 @@ from shipped_runs import RANDOM_TESTS, mira_titan_linear_runs, mira_titan_linear
 
 import jaxemu
 from jaxemu.cosmo import PowerSpectrum, fit_power
-from jaxemu.cosmo.power_parameters import PowerParameters
+from jaxemu.cosmo.power.parameters import PowerParameters
 
 MODELS = {"tot": ("mira-titan", "total"), "cb": ("mira-titan-cb", "cold")}
 DESCRIPTIONS = {

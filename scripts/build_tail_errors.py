@@ -8,9 +8,9 @@ import numpy as np
 import shipping
 from shipped_runs import TAIL_K, TAIL_Z, tail_runs
 
+from jaxemu.cosmo.power.tail_error import FILE, RESOLUTION
+from jaxemu.cosmo.power.tails import shipped_tails
 from jaxemu.cosmo.quantities import Quantities
-from jaxemu.cosmo.tail_error import FILE, RESOLUTION
-from jaxemu.cosmo.tails import shipped_tails
 
 # Every wavenumber among the baryon wiggles, and fewer elsewhere.
 COLUMNS = np.flatnonzero((np.arange(len(TAIL_K)) % 3 == 0) | ((TAIL_K > 0.03) & (TAIL_K < 0.35)))

@@ -6,13 +6,13 @@ from scipy.stats import qmc
 
 import jaxemu
 from jaxemu import Range, Space
-from jaxemu.alignment import Axis
+from jaxemu.core.stored import Info
 from jaxemu.cosmo.approximate import approximate_power
-from jaxemu.cosmo.power_parameters import PowerParameters
-from jaxemu.cosmo.tails import FILE, Tails
-from jaxemu.io.stored import Info
-from jaxemu.spline import Spline
-from jaxemu.surface import Surface
+from jaxemu.cosmo.power.parameters import PowerParameters
+from jaxemu.cosmo.power.tails import FILE, Tails
+from jaxemu.emulator.alignment import Axis
+from jaxemu.emulator.surface import Surface
+from jaxemu.numerics.spline import Spline
 
 RUNS, TESTS = 768, 64
 DOMAIN = Space(

@@ -1,4 +1,4 @@
-"""Derive the constants in jaxemu/gp/calibration.py, and check them on fresh problems.
+"""Derive the constants in jaxemu/fitting/calibration.py, and check them on fresh problems.
 
     python scripts/calibrate_error_bars.py FOLDER
 
@@ -19,8 +19,8 @@ from error_bar_problems import battery
 from scipy.optimize import minimize
 
 from jaxemu import analysis
-from jaxemu.gp import calibration
-from jaxemu.gp.calibration import WIDENING, Evidence, Widening, variance_scale
+from jaxemu.fitting import calibration
+from jaxemu.fitting.calibration import WIDENING, Evidence, Widening, variance_scale
 
 # Each battery's seed and method
 TUNING = {1: "auto", 2: "map"}

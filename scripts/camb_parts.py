@@ -16,13 +16,13 @@ from scipy.special import spherical_jn
 
 import jaxemu
 from jaxemu import Range, Space
-from jaxemu.alignment import Alignment, Axis
 from jaxemu.cosmo.approximate import PIVOT
 from jaxemu.cosmo.eisenstein_hu import sound_horizon
-from jaxemu.cosmo.power_parameters import PowerParameters
-from jaxemu.cosmo.power_terms import Term
-from jaxemu.spline import Spline
-from jaxemu.surface import Surface
+from jaxemu.cosmo.power.parameters import PowerParameters
+from jaxemu.cosmo.power.terms import Term
+from jaxemu.emulator.alignment import Alignment, Axis
+from jaxemu.emulator.surface import Surface
+from jaxemu.numerics.spline import Spline
 
 K_RANGE, Z_RANGE = (1e-4, 30.0), (0.0, 4.0)
 LN_K, TIME = Spline(np.log(K)), Spline(np.log1p(Z))

@@ -8,7 +8,7 @@ from scipy.optimize import least_squares
 from jaxemu.cosmo import CambSimulator, corrections
 from jaxemu.cosmo.background import growth_of
 from jaxemu.cosmo.parameters import Cosmology
-from jaxemu.cosmo.simulator import Transfer
+from jaxemu.cosmo.power.camb import Transfer
 
 PRIMORDIAL = {"n_s": 0.96, "A_s": 2e-9}
 MASSES = {(0.14, 0.68): (0.0006, 0.002, 0.005, 0.01), (0.1, 0.8): (0.004,)}  # by omega_m and h

@@ -16,13 +16,13 @@ from shipped_runs import early_dark_energy_design
 
 import jaxemu
 from jaxemu import Range, Space
-from jaxemu.alignment import Axis
 from jaxemu.cosmo.approximate import Recipe, approximate_power
-from jaxemu.cosmo.power_fit import physics_baseline
-from jaxemu.cosmo.power_parameters import PowerParameters
-from jaxemu.cosmo.power_terms import Term
-from jaxemu.spline import Spline
-from jaxemu.surface import Surface
+from jaxemu.cosmo.power.fit import physics_baseline
+from jaxemu.cosmo.power.parameters import PowerParameters
+from jaxemu.cosmo.power.terms import Term
+from jaxemu.emulator.alignment import Axis
+from jaxemu.emulator.surface import Surface
+from jaxemu.numerics.spline import Spline
 
 PARAMETERS = PowerParameters(tables.SPACE)
 # Boxes around the domain.

@@ -8,9 +8,11 @@ import jaxemu
 
 PACKAGE = Path(jaxemu.__file__).parent
 LEVELS = [
-    "lazy progress tracing arguments limits chunks sealed io precision linalg model space basis gp",
-    "layer runs prediction moving_prediction emulator training determination baseline fitting "
-    "batch spline alignment surface composite parts",
+    "_jax core",
+    "numerics basis",
+    "gp",
+    "emulator batch",
+    "fitting tables",
     "design campaign covariance analysis inference",
     "cosmo",
     "loading",

@@ -33,7 +33,7 @@ for kind in AxisType.Auto, AxisType.Explicit:
             np.testing.assert_allclose(program(shared), expected, rtol=1e-3, atol=1e-4)
 """
 CHAINS = """
-from jaxemu.gp import hmc
+from jaxemu.numerics import nuts as hmc
 target = hmc.Target(np.ones(1), np.zeros(1), np.eye(1))
 (chains,) = hmc.sample(lambda x, scale: (scale * x**2).sum() / 2, [target], 0, draws=1000)
 assert abs(chains.draws.std() - 1) < 0.1 and (chains.draws[0] != chains.draws[1]).any()

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxemu
-from jaxemu.io import archive
+from jaxemu.core import archive
 
 DATA = Path(__file__).parent / "data"
 VERSION_1 = json.loads((DATA / "expected-v1.json").read_text())

@@ -17,7 +17,7 @@ from jaxemu.adapters.translation import (
     joined,
     sharing_species,
 )
-from jaxemu.cosmo.power import FEEDBACK
+from jaxemu.cosmo.power.spectrum import FEEDBACK
 
 _FROM_COSMOLOGY = {
     **{name: name for name in ("Omega_c", "Omega_b", "h", "n_s", "Omega_k", "T_ncdm", "mu_0")},

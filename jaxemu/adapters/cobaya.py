@@ -14,11 +14,11 @@ from cobaya.theory import Provider, Theory
 from cobaya.tools import combine_1d, str_to_list
 from jaxtyping import Float
 
+from jaxemu._jax.tracing import ForkedError
 from jaxemu.adapters.class_settings import NEUTRINO_NAMES, standard_names, with_standard_neutrinos
 from jaxemu.adapters.cobaya_names import DERIVED, NAMES, settings_beside, spare_transfers
 from jaxemu.adapters.spectra import is_cold, spectrum, to_own_contrast, warn_of_tails
 from jaxemu.adapters.translation import Translator, Unsupported, meaning
-from jaxemu.tracing import ForkedError
 
 K_MIN = 1e-5
 # Steps in ln k: fine across the baryon wiggles, between these two wavenumbers.

@@ -10,7 +10,7 @@ from cobaya.theories.cosmo import BoltzmannBase
 from jaxemu.adapters.camb_settings import camb_feedback, camb_physics
 from jaxemu.adapters.class_settings import NEUTRINO_NAMES, class_feedback, class_physics
 from jaxemu.adapters.translation import ASSUMED, EQUAL_MASSES, Translator, Unsupported, meaning
-from jaxemu.cosmo.power import FEEDBACK
+from jaxemu.cosmo.power.spectrum import FEEDBACK
 from jaxemu.cosmo.quantities import MEANINGS
 
 _ACOUSTIC_SCALE = ("cosmomc_theta", "thetastar", "theta_s_100", "100*theta_s")

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from jaxemu.adapters.cosmosis_settings import boltzmann_settings
 from jaxemu.adapters.spectra import is_cold, spectrum, to_own_contrast, warn_of_tails
 from jaxemu.adapters.translation import EQUAL_MASSES, Translator, Unsupported, joined
-from jaxemu.cosmo.power import FEEDBACK
+from jaxemu.cosmo.power.spectrum import FEEDBACK
 
 _COSMOLOGY = names.cosmological_parameters
 _SECTIONS = (

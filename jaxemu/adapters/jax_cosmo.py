@@ -5,11 +5,11 @@ from typing import Any
 
 from jaxtyping import Array, ArrayLike
 
+from jaxemu._jax.tracing import namespace
 from jaxemu.adapters.spectra import Source, require_total, spectrum
 from jaxemu.adapters.translation import Translator, joined
 from jaxemu.cosmo.parameters import floats
-from jaxemu.cosmo.power import FEEDBACK
-from jaxemu.tracing import namespace
+from jaxemu.cosmo.power.spectrum import FEEDBACK
 
 _FROM_COSMOLOGY = {
     **{name: name for name in ("Omega_m", "Omega_b", "h", "n_s", "Omega_k")},

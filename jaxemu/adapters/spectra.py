@@ -5,7 +5,7 @@ import warnings
 from functools import cache
 from typing import Any
 
-from jaxemu.cosmo.power import PowerSpectrum
+from jaxemu.cosmo.power.spectrum import PowerSpectrum
 from jaxemu.loading import SHIPPED, load
 
 Source = PowerSpectrum | str | os.PathLike[str]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxemu._jax.tracing import is_traced, namespace
 from jaxemu.cosmo.parameters import DEFAULTS, T_CMB
-from jaxemu.cosmo.power import FEEDBACK, PowerSpectrum
-from jaxemu.cosmo.power_parameters import DERIVED_H_TOLERANCE
+from jaxemu.cosmo.power.parameters import DERIVED_H_TOLERANCE
+from jaxemu.cosmo.power.spectrum import FEEDBACK, PowerSpectrum
 from jaxemu.cosmo.quantities import MEANINGS, NEUTRINO_EV_PER_OMEGA, RULES, Quantities, Rule
-from jaxemu.tracing import is_traced, namespace
 
 # What a model takes for granted unless it has a parameter of that name: the value, and a
 # tolerance that spans the conventions in use.

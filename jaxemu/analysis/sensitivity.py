@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.arguments import require_integer
+from jaxemu.core.checks import require_integer
+from jaxemu.core.space import Parameters, Space
 from jaxemu.design.generation import sobol
-from jaxemu.space import Parameters, Space
 
 Model = Callable[[Any], Any]
 

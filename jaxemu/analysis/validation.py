@@ -8,14 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
-from jaxemu.arguments import require_integer
-from jaxemu.emulator import Emulator, prediction_from_weights
-from jaxemu.fitting import MIN_RUNS, fit_on_rows
-from jaxemu.gp.hold_outs import NEVER, folds_of, hold_outs
-from jaxemu.layer import Layer
-from jaxemu.prediction import Prediction
-from jaxemu.progress import progress as progress_bar
-from jaxemu.runs import (
+from jaxemu.core.checks import require_integer
+from jaxemu.core.prediction import Prediction
+from jaxemu.core.progress import progress as progress_bar
+from jaxemu.core.space import Parameters
+from jaxemu.emulator.emulator import Emulator, prediction_from_weights
+from jaxemu.emulator.layer import Layer
+from jaxemu.emulator.runs import (
     checked_noise,
     checked_outputs,
     in_closed_form,
@@ -23,8 +22,9 @@ from jaxemu.runs import (
     runs_at,
     unseen_weights,
 )
-from jaxemu.space import Parameters
-from jaxemu.training import probes_of
+from jaxemu.fitting.fit import MIN_RUNS, fit_on_rows
+from jaxemu.fitting.training import probes_of
+from jaxemu.gp.hold_outs import NEVER, folds_of, hold_outs
 
 # In error bars. A new fit without a sound corner of the design has missed it by as many as 21.
 _WRONG_MISS, _WRONG_UNCONFIRMED_MISS = 20.0, 50.0

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jaxemu.campaign.folder import Output
 from jaxemu.campaign.processes import describe_exit
-from jaxemu.io.tables import read_output
+from jaxemu.tables.read import read_output
 
 LOG = "log.txt"
 STDOUT = "stdout.txt"

@@ -19,10 +19,10 @@ from jaxemu.campaign.attempts import LOG, STATUS, STDOUT, claim_place, last_word
 from jaxemu.campaign.fingerprint import Fingerprint, digest, file_digest
 from jaxemu.campaign.folder import SAME_VALUE, Output, Task
 from jaxemu.campaign.processes import ProcessGroup, describe_timeout
-from jaxemu.io.atomic import atomic_write
+from jaxemu.core.atomic import atomic_write
 
 if TYPE_CHECKING:
-    from jaxemu.space import Space
+    from jaxemu.core.space import Space
 
 PARAMS = "params.json"
 

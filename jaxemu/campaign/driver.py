@@ -22,10 +22,10 @@ from jaxemu.campaign.local import available_cores, run_locally
 from jaxemu.campaign.lock import sole_driver
 from jaxemu.campaign.results import Results, collect
 from jaxemu.campaign.task import Keep, Simulator, attempt
-from jaxemu.progress import progress as progress_bar
+from jaxemu.core.progress import progress as progress_bar
 
 if TYPE_CHECKING:  # workers import this package, and should not wait for JAX
-    from jaxemu.space import Parameters, Space
+    from jaxemu.core.space import Parameters, Space
 
 
 def run(

@@ -9,10 +9,10 @@ import numpy as np
 from jaxemu.campaign.driver import design_rows
 from jaxemu.campaign.folder import Output, first_flaw
 from jaxemu.campaign.results import Results
-from jaxemu.io.tables import read_output
+from jaxemu.tables.read import read_output
 
 if TYPE_CHECKING:
-    from jaxemu.space import Parameters, Space
+    from jaxemu.core.space import Parameters, Space
 
 
 def gather(

@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxemu.campaign.attempts import LATER, LOG, OUTDATED, STATUS, ended_outcome, outdate_attempts
 from jaxemu.campaign.command import Command
 from jaxemu.campaign.folder import Folder, Task
-from jaxemu.io.atomic import atomic_write
+from jaxemu.core.atomic import atomic_write
 
 _JOB = """#!/bin/sh
 # Does one run. Its number is the argument, or else the index of a SLURM or PBS job array.

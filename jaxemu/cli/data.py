@@ -22,10 +22,10 @@ from jaxemu.cli.pairing import (
     run_labels,
 )
 from jaxemu.cli.parameters import design_table, parameters
-from jaxemu.io.column_names import is_coordinate, name_and_unit
-from jaxemu.io.ranges import Ranges
-from jaxemu.io.tables import Table, listing
-from jaxemu.space import Space
+from jaxemu.core.space import Space
+from jaxemu.tables.column_names import is_coordinate, name_and_unit
+from jaxemu.tables.ranges import Ranges
+from jaxemu.tables.read import Table, listing
 
 _USUAL_OUTPUTS = ("power", "covariance", "realizations", "y", "output")
 

@@ -25,9 +25,9 @@ def demo(
         check_output(path, overwrite)
 
     from jaxemu import analysis, report
+    from jaxemu.core.atomic import atomic_write
     from jaxemu.cosmo import coyote
-    from jaxemu.fitting import fit
-    from jaxemu.io.atomic import atomic_write
+    from jaxemu.fitting.fit import fit
 
     k, z, training, tests = coyote.spectra()
     say(f"Fitting {len(training)} spectra of {len(z)} redshifts by {len(k)} wavenumbers.")

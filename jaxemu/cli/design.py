@@ -10,7 +10,7 @@ from jaxemu.cli.common import Overwrite, RangesFile, Seed, check_output, say
 if TYPE_CHECKING:
     import numpy as np
 
-    from jaxemu.space import Space
+    from jaxemu.core.space import Space
 
 
 def design(
@@ -56,9 +56,9 @@ def design(
     import numpy as np
 
     from jaxemu.design import generate
-    from jaxemu.io.ranges import read_ranges
-    from jaxemu.io.table_writers import write_table, writer_for
-    from jaxemu.io.tables import read_design
+    from jaxemu.tables.ranges import read_ranges
+    from jaxemu.tables.read import read_design
+    from jaxemu.tables.write import write_table, writer_for
 
     writer_for(out)
     space = read_ranges(ranges).space

@@ -12,11 +12,11 @@ import numpy as np
 from jaxemu.batch import stream
 from jaxemu.cli.common import parse_axis, parse_pairs
 from jaxemu.cli.record import Record
-from jaxemu.cosmo.power_function import PowerFunction
-from jaxemu.cosmo.power_grid import own_grid
-from jaxemu.io.table_writers import Block, Headings
-from jaxemu.io.tables import Table, listing
-from jaxemu.progress import progress as progress_bar
+from jaxemu.core.progress import progress as progress_bar
+from jaxemu.cosmo.power.function import PowerFunction
+from jaxemu.cosmo.power.grid import own_grid
+from jaxemu.tables.read import Table, listing
+from jaxemu.tables.write import Block, Headings
 
 _CHECKED_ROWS = 2**17  # checks and conversions copy their input, so they take this many at a time
 _NAMES = "output_names"

@@ -23,7 +23,7 @@ from jaxemu.cli.common import (
 
 if TYPE_CHECKING:
     from jaxemu.cli.data import Data
-    from jaxemu.space import Space
+    from jaxemu.core.space import Space
 
 Kind = Literal["plain", "power", "covariance", "realizations"]
 
@@ -92,8 +92,8 @@ def fit(
     from jaxemu.cli.parameters import find_ranges
     from jaxemu.cli.record import record_of
     from jaxemu.cli.selection import Selection
-    from jaxemu.io.stored import Info
-    from jaxemu.io.tables import listing
+    from jaxemu.core.stored import Info
+    from jaxemu.tables.read import listing
 
     space, fixed = given = find_ranges(data, ranges)
     runs = read_data(data, design, given)
@@ -127,13 +127,13 @@ def fit(
         options["noise"] = None if noise is None else selection.noise(runs, noise)
     model: Any
     if kind == "plain":
-        from jaxemu import fitting
+        from jaxemu.fitting import fit as fitting
 
         model = fitting.fit(
             space, runs.theta, selection.of(runs), "log" if log else None, **options
         )
     elif kind == "power":
-        from jaxemu.cosmo.power_fit import fit_power
+        from jaxemu.cosmo.power.fit import fit_power
 
         options |= {"units": own_units, "fixed": _held(space.names, fixed, runs)}
         options["baseline"] = None if baseline == "none" else baseline or "auto"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxemu.io.column_names import is_coordinate, is_error, label_rank, stem
+from jaxemu.tables.column_names import is_coordinate, is_error, label_rank, stem
 
 _SAME = 1e-5  # relative, which allows for float32 and for six digits
 _EVEN = 1e-2  # the steps of a grid in a file with few digits differ by this much

@@ -9,10 +9,10 @@ from jaxemu.cli.data import Data, read_data
 from jaxemu.cli.grids import difference, differing_run
 from jaxemu.cli.record import Record
 from jaxemu.cli.selection import Selection
-from jaxemu.cosmo.power import PowerSpectrum
-from jaxemu.io.ranges import Ranges
-from jaxemu.io.tables import listing
-from jaxemu.io.text_cells import number
+from jaxemu.cosmo.power.spectrum import PowerSpectrum
+from jaxemu.tables.ranges import Ranges
+from jaxemu.tables.read import listing
+from jaxemu.tables.text_cells import number
 
 
 def read_test_set(

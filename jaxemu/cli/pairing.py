@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.campaign import Results
-from jaxemu.io.column_names import NAMED_INDEX, UNNAMED_INDEX, label_rank
-from jaxemu.io.tables import Table
+from jaxemu.tables.column_names import NAMED_INDEX, UNNAMED_INDEX, label_rank
+from jaxemu.tables.read import Table
 
 _AGREEMENT = 1e-3  # of a column's range, which allows for rounding in one of two copies
 _LEAST_MISFIT = 1e-6  # of an output's variance, so that rounding decides nothing

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.io.ranges import Ranges, read_ranges
-from jaxemu.io.tables import Table, listing
-from jaxemu.space import Space
+from jaxemu.core.space import Space
+from jaxemu.tables.ranges import Ranges, read_ranges
+from jaxemu.tables.read import Table, listing
 
 RANGES_COPY = "ranges.toml"  # in a campaign's folder, where `jaxemu run` leaves it
 

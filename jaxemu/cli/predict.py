@@ -49,9 +49,9 @@ def predict(
     import jax
 
     from jaxemu.cli.evaluation import Points, at_each_row, at_one_point, headings_of, target_of
-    from jaxemu.io.table_writers import csv_lines, write_blocks, writer_for
+    from jaxemu.core.model import needs_float64
     from jaxemu.loading import load
-    from jaxemu.model import needs_float64
+    from jaxemu.tables.write import csv_lines, write_blocks, writer_for
 
     if out is not None:
         writer_for(out)

@@ -8,7 +8,7 @@ from jaxemu.cli.grids import Coordinate
 if TYPE_CHECKING:
     from jaxemu.cli.data import Data
     from jaxemu.cli.selection import Selection
-    from jaxemu.io.ranges import Ranges
+    from jaxemu.tables.ranges import Ranges
 
 
 class Record(NamedTuple):

@@ -15,7 +15,7 @@ from jaxemu.cli.common import RangesFile, parse_axis, say
 if TYPE_CHECKING:
     import numpy as np
 
-    from jaxemu.io.ranges import Ranges
+    from jaxemu.tables.ranges import Ranges
 
 _K, _Z = "0.001:5:200", "0:2:11"
 
@@ -92,7 +92,7 @@ def run(
     from jaxemu.campaign.command import Command
     from jaxemu.campaign.driver import Execution, open_campaign
     from jaxemu.cli.parameters import design_table, parameters
-    from jaxemu.io.ranges import read_ranges
+    from jaxemu.tables.ranges import read_ranges
 
     space, fixed = given = read_ranges(ranges)
     theta = parameters(design_table(design, given), given)
@@ -137,7 +137,7 @@ def _require_same_fixed(out: Path, given: "Ranges") -> None:
 def _copy_ranges(out: Path, ranges: Path, given: "Ranges") -> None:
     """Leave the ranges in the campaign, for `jaxemu fit` and for a resume to check."""
     from jaxemu.cli.parameters import RANGES_COPY
-    from jaxemu.io.atomic import atomic_write
+    from jaxemu.core.atomic import atomic_write
 
     copy = out / RANGES_COPY
     before = _earlier_ranges(out)
@@ -150,7 +150,7 @@ def _copy_ranges(out: Path, ranges: Path, given: "Ranges") -> None:
 
 def _earlier_ranges(out: Path) -> "Ranges | None":
     from jaxemu.cli.parameters import RANGES_COPY
-    from jaxemu.io.ranges import read_ranges
+    from jaxemu.tables.ranges import read_ranges
 
     return read_ranges(out / RANGES_COPY) if (out / RANGES_COPY).exists() else None
 
@@ -183,7 +183,7 @@ def _with_fixed(function: Callable[..., Any], fixed: Mapping[str, Any]) -> Calla
 def _camb(recipe: Any, k: str, z: str, given: "Ranges", theta: "np.ndarray") -> Callable[..., Any]:
     if importlib.util.find_spec("camb") is None:
         raise ValueError("--camb needs CAMB: pip install 'jaxemu[camb]'.")
-    from jaxemu.cosmo.simulator import CambSimulator
+    from jaxemu.cosmo.power.camb import CambSimulator
 
     axes = parse_axis(k, "--k", logarithmic=True), parse_axis(z, "--z")
     simulator = CambSimulator(*axes, recipe=recipe, fixed=given.fixed)

@@ -8,7 +8,7 @@ from jaxemu.cli.common import parse_axis
 from jaxemu.cli.data import Data
 from jaxemu.cli.grids import difference, differing_run
 from jaxemu.cli.units import spectrum_units
-from jaxemu.io.column_names import is_redshift, is_wavenumber
+from jaxemu.tables.column_names import is_redshift, is_wavenumber
 
 _TYPED = 1e-3  # the relative difference that typing few digits can make
 

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from jaxemu.cli.data import Data
-from jaxemu.io.column_names import name_and_unit
-from jaxemu.io.tables import Table
+from jaxemu.tables.column_names import name_and_unit
+from jaxemu.tables.read import Table
 
 _PER_MPC = r"(?:/ ?mpc|mpc ?-1|(?:per|inv) ?mpc)"
 _H_PER_MPC = rf"(?<![a-z])(?:little)?h ?{_PER_MPC}"

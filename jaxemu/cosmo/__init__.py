@@ -1,15 +1,15 @@
 """Cosmology on the engine: power spectra, the physics behind them, and cosmic shear."""
 
-from jaxemu.lazy import lazy_names
+from jaxemu.core.lazy import lazy_names
 
 _HOMES = {
     "hubble_from_cmb": "background",
-    "PowerSpectrum": "power",
-    "fit_power": "power_fit",
-    "Shear": "shear",
-    "shear_covariance": "shear_cov",
-    "read_two_point": "two_point",
-    "CambSimulator": "simulator",
+    "PowerSpectrum": "power.spectrum",
+    "fit_power": "power.fit",
+    "Shear": "probes.shear",
+    "shear_covariance": "probes.covariance",
+    "read_two_point": "probes.fits",
+    "CambSimulator": "power.camb",
 }
 
 __all__ = list(_HOMES)

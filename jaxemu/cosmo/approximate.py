@@ -14,9 +14,9 @@ from jaxemu.cosmo.corrections import (
 )
 from jaxemu.cosmo.eisenstein_hu import smooth_transfer, transfer
 from jaxemu.cosmo.halofit import boost
-from jaxemu.cosmo.numerics import wavenumber_grid
 from jaxemu.cosmo.parameters import Cosmology, Params, checked, for_each
 from jaxemu.cosmo.variance import RADIUS_LIMITS, variance
+from jaxemu.numerics.quadrature import wavenumber_grid
 
 PIVOT = 0.05  # 1/Mpc
 

@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 from numpy.polynomial import chebyshev
 
-from jaxemu.cosmo.numerics import gauss_legendre, newton, solve_without_pivoting
+from jaxemu._jax.precision import matmul
 from jaxemu.cosmo.parameters import LIMITS, Cosmology, Params, checked, for_each
-from jaxemu.precision import matmul
+from jaxemu.numerics.quadrature import gauss_legendre, newton, solve_without_pivoting
 
 HUBBLE_DISTANCE = 2997.92458  # c / (100 km/s/Mpc), in Mpc
 ACOUSTIC_SCALE = 302.4  # pi d_ls / r_s, as Heitmann et al. (2009) hold it

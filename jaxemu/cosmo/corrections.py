@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxemu._jax.precision import einsum
 from jaxemu.cosmo.background import HUBBLE_DISTANCE, dark_energy_density, growth_of, hubble_squared
-from jaxemu.cosmo.numerics import gauss_legendre
 from jaxemu.cosmo.parameters import Cosmology
-from jaxemu.precision import einsum
+from jaxemu.numerics.quadrature import gauss_legendre
 
 
 class Step(NamedTuple):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxemu.space import Space
+from jaxemu.core.space import Space
 
 SPECTRA_FILE = Path(__file__).parent / "data" / "coyote_halofit.npz"
 

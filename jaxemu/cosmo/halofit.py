@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxemu._jax.precision import matmul
 from jaxemu.cosmo.background import hubble_squared, redshifts
-from jaxemu.cosmo.numerics import newton, wavenumber_grid
 from jaxemu.cosmo.parameters import Cosmology, Params, for_each
 from jaxemu.cosmo.variance import checked_table, dimensionless_on_grid
-from jaxemu.precision import matmul
+from jaxemu.numerics.quadrature import newton, wavenumber_grid
 
 
 def halofit(

@@ -7,7 +7,7 @@ omega_m. Only another spelling of the same quantity is suggested. The rest get t
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxemu.arguments import respelt, unknown_name
+from jaxemu.core.checks import respelt, unknown_name
 from jaxemu.cosmo.quantities import MEANINGS, NEUTRINO_EV_PER_OMEGA
 
 # Each quantity's spellings in CAMB, CLASS, Cobaya, pyccl and astropy. CosmoMC's omegam is Omega_m.

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.arguments import as_floats
-from jaxemu.chunks import over_rows
+from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.tracing import is_traced
+from jaxemu.core.checks import as_floats
+from jaxemu.core.space import Range, Space
 from jaxemu.cosmo.names import unknown_cosmological_name
-from jaxemu.space import Range, Space
-from jaxemu.tracing import is_traced
 
 T_CMB = 2.7255
 OMEGA_RADIATION = 4.1827e-5  # photons at T_CMB and 3.044 relativistic neutrino species

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.cosmo.numerics import wavenumber_grid
+from jaxemu._jax.precision import einsum
 from jaxemu.cosmo.parameters import checked, floats
-from jaxemu.precision import einsum
+from jaxemu.numerics.quadrature import wavenumber_grid
 
 RADIUS_LIMITS = (0.01, 200.0)  # in Mpc: what the wavenumber grid resolves
 

@@ -1,11 +1,12 @@
 """Covariance matrices that depend on parameters (Morrison & Schneider 2013)."""
 
 # Importing `polynomial` and `surfaces` declares the parts that a model file may hold.
-from jaxemu.covariance import fisher, gcd, polynomial, surfaces
+from jaxemu.core.lazy import lazy_names
+from jaxemu.covariance import components as surfaces
+from jaxemu.covariance import fisher, gcd, polynomial
 from jaxemu.covariance.emulator import CovarianceEmulator, CovariancePrediction
 from jaxemu.covariance.matrices import kl_divergence
 from jaxemu.covariance.scores import Scores, score
-from jaxemu.lazy import lazy_names
 
 __all__ = [
     "CovarianceEmulator",

@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxemu import linalg
-from jaxemu.arguments import require_integer
-from jaxemu.chunks import over_rows
+from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.precision import einsum, matmul
+from jaxemu._jax.sealed import sealed
+from jaxemu.core.checks import require_integer
+from jaxemu.core.model import Model, call
+from jaxemu.core.space import Parameters, Space
+from jaxemu.core.stored import Stored
 from jaxemu.covariance import gcd
 from jaxemu.covariance.frame import Frame
 from jaxemu.covariance.matrices import finite_array, kept_bins
-from jaxemu.io.stored import Stored
-from jaxemu.model import Model, call
-from jaxemu.precision import einsum, matmul
-from jaxemu.sealed import sealed
-from jaxemu.space import Parameters, Space
+from jaxemu.numerics import linalg
 
 _FLOAT32_RANGE = 1e37
 

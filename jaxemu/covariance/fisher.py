@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu import linalg
+from jaxemu._jax.precision import einsum, matmul
 from jaxemu.covariance.gcd import Factors, cholesky
-from jaxemu.precision import einsum, matmul
+from jaxemu.numerics import linalg
 
 
 @jax.jit

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import jax
 from jaxtyping import ArrayLike, Float
 
-from jaxemu.arguments import require_integer
+from jaxemu.core.checks import require_integer
+from jaxemu.core.space import Parameters, Space
+from jaxemu.core.stored import Info
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.from_matrices import interpolate
-from jaxemu.covariance.from_realizations import select_regression
-from jaxemu.covariance.joint import sample_jointly
 from jaxemu.covariance.matrices import checked_matrices
-from jaxemu.covariance.suite import read_suite
-from jaxemu.fitting import checked_design
-from jaxemu.io.stored import Info
-from jaxemu.space import Parameters, Space
+from jaxemu.covariance.realizations.joint import sample_jointly
+from jaxemu.covariance.realizations.select import select_regression
+from jaxemu.covariance.realizations.suite import read_suite
+from jaxemu.fitting.fit import checked_design
 
 
 def fit_covariance(

@@ -5,10 +5,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.linalg import solve_triangular
 
-from jaxemu import linalg
+from jaxemu._jax.precision import matmul
+from jaxemu.core.stored import Stored
 from jaxemu.covariance import gcd
-from jaxemu.io.stored import Stored
-from jaxemu.precision import matmul
+from jaxemu.numerics import linalg
 
 
 class Frame(Stored, kind="covariance-frame"):

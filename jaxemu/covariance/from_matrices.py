@@ -6,15 +6,15 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from jaxemu.core.space import Space
 from jaxemu.covariance import gcd
+from jaxemu.covariance.components import EmulatedSurface
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.frame import Frame
 from jaxemu.covariance.matrices import invert_root, principal_root
 from jaxemu.covariance.scores import Scores
-from jaxemu.covariance.surfaces import EmulatedSurface
-from jaxemu.emulator import Emulator
-from jaxemu.fitting import fit
-from jaxemu.space import Space
+from jaxemu.emulator.emulator import Emulator
+from jaxemu.fitting.fit import fit
 
 PAPER_VARIANCE_CUT = 1e-3  # Morrison & Schneider (2013), Sec. 4.2
 

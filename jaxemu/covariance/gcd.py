@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxemu import linalg
-from jaxemu.precision import matmul
+from jaxemu._jax.precision import matmul
+from jaxemu.numerics import linalg
 
 
 class Factors(NamedTuple):

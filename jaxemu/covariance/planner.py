@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import digamma
 
-from jaxemu.arguments import require_integer
+from jaxemu.core.checks import require_integer
+from jaxemu.core.progress import progress as progress_bar
+from jaxemu.core.space import Space
 from jaxemu.covariance import fisher, gcd
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.from_matrices import paper_emulators
-from jaxemu.covariance.mocks import Mocks
-from jaxemu.covariance.regression import regress
+from jaxemu.covariance.realizations.mocks import Mocks
+from jaxemu.covariance.realizations.regression import regress
+from jaxemu.covariance.realizations.suite import LEAST_FREEDOM, LEAST_POINTS
 from jaxemu.covariance.scores import Scores
-from jaxemu.covariance.suite import LEAST_FREEDOM, LEAST_POINTS
-from jaxemu.emulator import Emulator
+from jaxemu.emulator.emulator import Emulator
 from jaxemu.gp.kernels import PROFILES
-from jaxemu.progress import progress as progress_bar
-from jaxemu.space import Space
 
 MOST_POINTS = 512
 _PROBES = 32  # points of the domain at which predictions are judged

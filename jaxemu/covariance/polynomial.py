@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy.fft import dct
 
+from jaxemu._jax.precision import matmul
+from jaxemu.core.space import Space
+from jaxemu.core.stored import Stored
 from jaxemu.covariance.emulator import Surface
-from jaxemu.io.stored import Stored
-from jaxemu.precision import matmul
-from jaxemu.space import Space
 
 
 def cosine_modes(bins: int) -> Float[np.ndarray, "p p"]:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from jaxemu.core.space import Parameters
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.matrices import checked_matrices, kl_divergence
-from jaxemu.space import Parameters
 
 
 class Scores(NamedTuple):

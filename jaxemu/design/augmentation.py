@@ -6,15 +6,15 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.arguments import require_integer
+from jaxemu._jax.precision import matmul
+from jaxemu.core.checks import require_integer
+from jaxemu.core.progress import progress as progress_bar
 from jaxemu.design.generation import sobol
-from jaxemu.emulator import Emulator
+from jaxemu.emulator.emulator import Emulator
 from jaxemu.gp import Hyperparameters
 from jaxemu.gp.algebra import condition
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.gp.process import spans
-from jaxemu.precision import matmul
-from jaxemu.progress import progress as progress_bar
 
 MAX_NEW_RUNS = 500
 _PROBES = 512  # points over which the error is averaged

@@ -8,7 +8,9 @@ from typing import TypeVar
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.arguments import require_integer
+from jaxemu.core.checks import require_integer
+from jaxemu.core.progress import progress as progress_bar
+from jaxemu.core.space import Space
 from jaxemu.design.arrays import orthogonal_array
 from jaxemu.design.criteria import AverageDistance, Criterion, Maximin, Projection
 from jaxemu.design.hypercubes import (
@@ -20,9 +22,7 @@ from jaxemu.design.hypercubes import (
 )
 from jaxemu.design.kriging import Entropy, IntegratedError
 from jaxemu.design.search import STAGES, Structure, anneal, best_of, columnwise_pairwise
-from jaxemu.determination import why_undetermined
-from jaxemu.progress import progress as progress_bar
-from jaxemu.space import Space
+from jaxemu.fitting.determination import why_undetermined
 
 KINDS = ("hypercube", "symmetric", "orthogonal", "array", "sobol")
 CRITERIA: dict[str, Criterion] = {

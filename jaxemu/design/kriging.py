@@ -13,8 +13,8 @@ import numpy as np
 from jax.scipy.special import erf
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxemu._jax.precision import matmul
 from jaxemu.design.criteria import Columns, Criterion, Move, unit_design
-from jaxemu.precision import matmul
 
 Matrix = Float[Array, "n n"]
 Factors = tuple[Float[Array, "n 2r"], Float[Array, "2r n"]]

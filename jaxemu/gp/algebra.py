@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxemu.linalg import cholesky, solve_lower
-from jaxemu.precision import matmul
-from jaxemu.tracing import AnyArray
+from jaxemu._jax.precision import matmul
+from jaxemu._jax.tracing import AnyArray
+from jaxemu.numerics.linalg import cholesky, solve_lower
 
 
 class Posterior(NamedTuple):

@@ -13,8 +13,8 @@ from scipy.linalg import solve_triangular
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
+from jaxemu._jax.tracing import AnyArray
 from jaxemu.gp.process import GaussianProcess, Hyperparameters, solve, spans
-from jaxemu.tracing import AnyArray
 
 # Runs are near copies within this share of the usual distance from a new point to its nearest run.
 NEAR_COPY = 0.35

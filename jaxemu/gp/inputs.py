@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxemu.io.stored import Stored
-from jaxemu.precision import matmul
-from jaxemu.tracing import AnyArray, namespace
+from jaxemu._jax.precision import matmul
+from jaxemu._jax.tracing import AnyArray, namespace
+from jaxemu.core.stored import Stored
 
 
 class InputMap(Stored, kind="input-map"):

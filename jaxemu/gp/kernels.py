@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.precision import matmul
-from jaxemu.tracing import AnyArray
+from jaxemu._jax.precision import matmul
+from jaxemu._jax.tracing import AnyArray
 
 Profile = Callable[[Array], Array]
 

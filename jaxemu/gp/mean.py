@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu._jax.precision import matmul
+from jaxemu._jax.tracing import AnyArray, namespace, on_cpu
 from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.gp.process import GaussianProcess, spans, standard
-from jaxemu.precision import matmul
-from jaxemu.tracing import AnyArray, namespace, on_cpu
 
 # Up to this size, multiplying by zeros costs less than a separate product for each kernel.
 _MERGED_ENTRIES = 2**13

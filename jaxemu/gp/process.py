@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu._jax.precision import matmul
+from jaxemu._jax.tracing import AnyArray, namespace
+from jaxemu.core.stored import Stored
 from jaxemu.gp.algebra import Posterior, condition
 from jaxemu.gp.kernels import PROFILES, Profile, squared_distance
-from jaxemu.io.stored import Stored
-from jaxemu.precision import matmul
-from jaxemu.tracing import AnyArray, namespace
 
 # Times the number of runs and the prior variance: enough that no Cholesky factorisation fails.
 JITTER = 1e-14

@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from jaxemu._jax.tracing import AnyArray, namespace
+from jaxemu.core.stored import Stored
 from jaxemu.gp.algebra import remaining_variance
-from jaxemu.gp.estimate import chosen_runs
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.gp.process import GaussianProcess, Hyperparameters, solve
-from jaxemu.io.stored import Stored
-from jaxemu.tracing import AnyArray, namespace
 
 # The exact variance costs runs^2 in time and in the file. Past EXACT_RUNS it takes its shape from
 # ANCHORS of the runs, and its size from the exact variance over the domain.
@@ -67,6 +66,13 @@ class Uncertainty(Stored, kind="uncertainty"):
         """Each weight's variance at one point: with the nugget, without known noise or draws."""
         own = _variance(process, self.anchors, self.whitener, point)
         return own[np.repeat(np.arange(len(own)), process.sizes)] * self.scale
+
+
+def chosen_runs(runs: int, most: int) -> Int[np.ndarray, " most"]:
+    """A random choice of `most` rows, the same at every call."""
+    if runs <= most:
+        return np.arange(runs)
+    return np.random.default_rng(0).choice(runs, most, replace=False)
 
 
 def stacked(trees: Sequence[Any]) -> Any:

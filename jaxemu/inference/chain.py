@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxemu.arguments import unknown_name
-from jaxemu.gp.hmc import normal_ranks
+from jaxemu.core.atomic import atomic_write
+from jaxemu.core.checks import unknown_name
 from jaxemu.inference.corner import corner
-from jaxemu.io.atomic import atomic_write
+from jaxemu.numerics.nuts import normal_ranks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

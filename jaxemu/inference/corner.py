@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.arguments import unknown_name
+from jaxemu.core.checks import unknown_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu._jax.precision import einsum, matmul
+from jaxemu.core.model import call
 from jaxemu.inference.functions import Named
 from jaxemu.inference.model_error import whiten_with_modes
 from jaxemu.inference.noise import FixedNoise
 from jaxemu.inference.posterior import Posterior, require_posterior
-from jaxemu.model import call
-from jaxemu.precision import einsum, matmul
 
 
 class Forecast(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxemu.covariance.emulator import CovarianceEmulator
-from jaxemu.emulator import Emulator
+from jaxemu.emulator.emulator import Emulator
 
 EMULATORS = (Emulator, CovarianceEmulator)
 

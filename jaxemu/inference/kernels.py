@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxemu._jax.precision import matmul
 from jaxemu.inference.posterior import Posterior
-from jaxemu.precision import matmul
 
 STRETCH = 50
 MAX_DEPTH = 10

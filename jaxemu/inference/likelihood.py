@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxemu.arguments import unknown_name
-from jaxemu.chunks import over_rows
+from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.precision import matmul
+from jaxemu._jax.tracing import stack_columns
+from jaxemu.core.checks import unknown_name
+from jaxemu.core.model import call
+from jaxemu.core.space import Parameters, Space
+from jaxemu.core.stored import Stored
 from jaxemu.covariance.matrices import finite_array, kept_bins
 from jaxemu.inference.functions import EMULATORS, Named, Opaque, own_parameters
 from jaxemu.inference.model_error import flat_modes, predicted_error, whiten_with_modes
 from jaxemu.inference.noise import FixedNoise, Noise, mock_correction, noise_of
-from jaxemu.io.stored import Stored
-from jaxemu.model import call
-from jaxemu.precision import matmul
-from jaxemu.space import Parameters, Space
-from jaxemu.tracing import stack_columns
 
 _FEWEST = 1000
 

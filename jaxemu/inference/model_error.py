@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxemu import linalg
+from jaxemu._jax.precision import matmul
 from jaxemu.inference.functions import Named, own_parameters
 from jaxemu.inference.noise import EmulatedNoise, FixedNoise, Noise, Whitened, whiten_by
-from jaxemu.precision import matmul
+from jaxemu.numerics import linalg
 
 # An emulator's uncorrelated error costs a dense factorisation. It is left out if it adds less than
 # this to the expected chi^2 at every one of a few probe points.

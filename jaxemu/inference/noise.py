@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxemu import linalg
+from jaxemu._jax.precision import matmul
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.frame import Frame
 from jaxemu.covariance.matrices import finite_array, positive_definite
 from jaxemu.inference.functions import Named, Opaque, own_parameters
-from jaxemu.precision import matmul
+from jaxemu.numerics import linalg
 
 Whitened = tuple[Float[Array, "n m"], Float[Array, ""]]
 

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxemu.arguments import require_integer
+from jaxemu.core.checks import require_integer
+from jaxemu.core.model import call
 from jaxemu.inference.functions import Named
 from jaxemu.inference.posterior import Posterior, require_posterior
-from jaxemu.model import call
 
 _CANDIDATES = 64
 _STEPS = 100
@@ -130,7 +130,7 @@ def _ascend(
     objective: Objective, position: Vector, scale: Float[np.ndarray, "d d"], tolerance: float
 ) -> tuple[float, Vector]:
     """L-BFGS in the coordinates x of position + scale @ x."""
-    from jaxemu.gp.optimise import minimise
+    from jaxemu.numerics.optimize import minimise
 
     def cost(x: Vector) -> tuple[float, Vector]:
         value, gradient = objective(position + scale @ x)

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.arguments import unknown_name
-from jaxemu.chunks import over_rows
+from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.tracing import is_traced, namespace
+from jaxemu.core.checks import unknown_name
+from jaxemu.core.model import call
+from jaxemu.core.stored import Stored
 from jaxemu.covariance.matrices import finite_array
 from jaxemu.inference.functions import Named, Opaque
 from jaxemu.inference.likelihood import Likelihood
 from jaxemu.inference.priors import Prior, Priors
-from jaxemu.io.stored import Stored
-from jaxemu.model import call
-from jaxemu.tracing import is_traced, namespace
 
 
 class Posterior(Stored):

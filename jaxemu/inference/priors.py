@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxemu.arguments import unknown_name
+from jaxemu.core.checks import unknown_name
+from jaxemu.core.space import Range, Space
 from jaxemu.inference.prior_mass import log_mass
 from jaxemu.inference.region import Limit, Region
-from jaxemu.space import Range, Space
 
 Priors = Mapping[Any, Any]
 

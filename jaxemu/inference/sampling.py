@@ -12,14 +12,14 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.arguments import require_integer
+from jaxemu._jax.tracing import float_type
+from jaxemu.core.checks import require_integer
+from jaxemu.core.progress import progress as progress_bar
 from jaxemu.inference.chain import Chain
 from jaxemu.inference.functions import Named
 from jaxemu.inference.kernels import LIBRARIES, STRETCH, Start, Stretch, advance
 from jaxemu.inference.optimize import ConvergenceWarning, Peaks, evaluate, find_peaks
 from jaxemu.inference.posterior import Posterior, require_posterior
-from jaxemu.progress import progress as progress_bar
-from jaxemu.tracing import float_type
 
 R_HAT_LIMIT = 1.01
 _FACTORISATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
@@ -77,7 +77,7 @@ def _safe_threads(posterior: Posterior) -> int:
     """How many chains may run at once.
 
     A user's model may hand LAPACK a stack of matrices, which concurrent programs must not do.
-    `jaxemu.linalg` says why, and its own functions never do.
+    `jaxemu.numerics.linalg` says why, and its own functions never do.
     """
     program = jax.make_jaxpr(posterior.log_density)(np.zeros(len(posterior.names)))
     if jax.default_backend() == "cpu" and _factorises_batches(program):

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jaxemu.analysis import Validation, sweeps
-from jaxemu.emulator import Emulator
+from jaxemu.core.space import Parameters, Space
+from jaxemu.emulator.emulator import Emulator
 from jaxemu.gp.process import spans
 from jaxemu.report.canvas import BLUE, GREY, ORANGE, Layout, grid, plain, shades
-from jaxemu.space import Parameters, Space
 
 MOST_PARAMETERS = 12
 _MOST_CURVES = 200

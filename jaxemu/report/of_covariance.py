@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from jaxemu.core.space import Space
 from jaxemu.covariance import CovarianceEmulator, score
 from jaxemu.gp.hold_outs import NEVER, same_runs
 from jaxemu.report import checks, verdict
@@ -13,7 +14,6 @@ from jaxemu.report.canvas import Layout
 from jaxemu.report.of_emulator import Numbering, design_picture, sensitivity
 from jaxemu.report.page import Content, Grid, Picture, Section, ranges_table, runs_table
 from jaxemu.report.verdict import ACCURACY, ERROR_BARS, Finding, percent
-from jaxemu.space import Space
 
 _CHI2_TOLERANCE = 0.05
 _WRONG_SIGMAS = 6  # how far a point's chi-squared may stray, given its number of realizations

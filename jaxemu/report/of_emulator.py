@@ -10,13 +10,13 @@ import numpy as np
 from jaxemu import analysis
 from jaxemu.analysis import Validation
 from jaxemu.analysis.validation import FEWEST_TO_SUSPECT
-from jaxemu.determination import why_undetermined
-from jaxemu.emulator import Emulator
+from jaxemu.core.space import Space
+from jaxemu.emulator.emulator import Emulator
+from jaxemu.fitting.determination import why_undetermined
 from jaxemu.report import checks, figures, verdict
 from jaxemu.report.canvas import Layout
 from jaxemu.report.page import Content, Grid, Picture, Section, ranges_table, runs_table
 from jaxemu.report.verdict import Finding
-from jaxemu.space import Space
 
 _SOBOL_SAMPLES = 1024
 _SOBOL_OUTPUTS = 20_000

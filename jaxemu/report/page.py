@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
+from jaxemu.core.space import Space
 from jaxemu.report.verdict import Finding
-from jaxemu.space import Space
 
 _DPI = 120
 

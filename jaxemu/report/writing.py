@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxemu import analysis
+from jaxemu.core.atomic import atomic_write
+from jaxemu.core.model import Model
 from jaxemu.cosmo.background import last_scattering_distance
-from jaxemu.cosmo.power import PowerSpectrum
-from jaxemu.cosmo.power_grid import has_one_emulator, own_grid
+from jaxemu.cosmo.power.grid import has_one_emulator, own_grid
+from jaxemu.cosmo.power.spectrum import PowerSpectrum
 from jaxemu.covariance import CovarianceEmulator
-from jaxemu.emulator import Emulator
-from jaxemu.io.atomic import atomic_write
-from jaxemu.model import Model
+from jaxemu.emulator.emulator import Emulator
 from jaxemu.report import of_covariance, of_emulator
 from jaxemu.report.canvas import Layout
 from jaxemu.report.of_emulator import Tested

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import jaxemu
-from jaxemu.cosmo.power_parameters import PowerParameters
+from jaxemu.cosmo.power.parameters import PowerParameters
 
 
 @pytest.fixture(scope="session")

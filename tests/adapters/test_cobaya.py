@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from cobaya import LoggedError, get_model, run
 
+from jaxemu.core.stored import Info
 from jaxemu.cosmo import hubble_from_cmb
-from jaxemu.io.stored import Info
 
 NAME = "jaxemu.adapters.cobaya.JaxemuPk"
 K = np.geomspace(2e-3, 1, 30)

@@ -15,7 +15,7 @@ from jaxemu.adapters.translation import (
     Unsupported,
 )
 from jaxemu.cosmo import hubble_from_cmb
-from jaxemu.cosmo.power_parameters import MEANINGS
+from jaxemu.cosmo.power.parameters import MEANINGS
 
 NAMES = {name: name for name in (*MEANINGS, *ASSUMED)} | {"tau": None}
 

@@ -16,10 +16,10 @@ import pytest
 
 import jaxemu
 from jaxemu.cli import main
+from jaxemu.core.stored import Info
 from jaxemu.cosmo import CambSimulator
-from jaxemu.io.stored import Info
-from jaxemu.io.table_writers import write_table
-from jaxemu.io.tables import Table, read_design
+from jaxemu.tables.read import Table, read_design
+from jaxemu.tables.write import write_table
 
 NAMES = ("<b>x; rm", "b")
 RANGES = '[parameters]\n"<b>x; rm" = [1, 2]\nb = [0, 1]\n[fixed]\nspeed = 3\n'
@@ -160,7 +160,7 @@ def refitted(model, tmp_path, monkeypatch):
     """Run `jaxemu fit` in an empty folder, with the fit itself replaced by the project's model."""
     (tmp_path / "ranges.toml").write_text(RANGES)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxemu.fitting.fit", lambda *_, **__: model)
+    monkeypatch.setattr("jaxemu.fitting.fit.fit", lambda *_, **__: model)
     return lambda line: command(f"fit {line} --ranges ranges.toml")
 
 
@@ -255,8 +255,8 @@ def test_a_finished_fit_outlives_an_output_that_cannot_be_written(
         obstacle.write_text("not ours")
         return model
 
-    monkeypatch.setattr("jaxemu.fitting.fit", fit)
-    monkeypatch.setattr("jaxemu.io.rescue.SPARE_PLACES", (tmp_path,))
+    monkeypatch.setattr("jaxemu.fitting.fit.fit", fit)
+    monkeypatch.setattr("jaxemu.core.rescue.SPARE_PLACES", (tmp_path,))
     spare = re.search("kept as (.*):", command(f"fit runs -o {out}", status=1).err)[1]
     np.testing.assert_array_equal(jaxemu.load(spare)(model.theta), model(model.theta))
     assert obstacle.read_text() == "not ours"

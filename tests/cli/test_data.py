@@ -11,7 +11,7 @@ from astropy.table import Table as AstropyTable
 from jaxemu import Space, campaign
 from jaxemu.cli.data import read_data
 from jaxemu.cli.selection import Selection
-from jaxemu.io.ranges import Ranges
+from jaxemu.tables.ranges import Ranges
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not in the ranges", "ignore:.*runs finished")
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.integrate import quad
 
-from jaxemu.cosmo import hankel
+from jaxemu.cosmo.probes import hankel
 
 
 @given(first=st.floats(0.1, 10), ratio=st.floats(1.05, 3), width=st.floats(0.5, 5))

@@ -6,7 +6,7 @@ import pytest
 import jaxemu
 from jaxemu.cosmo import CambSimulator, Shear
 from jaxemu.cosmo.parameters import Cosmology
-from jaxemu.cosmo.power_parameters import PowerParameters
+from jaxemu.cosmo.power.parameters import PowerParameters
 
 PARAMS = {"omega_m": 0.143, "omega_b": 0.0224, "h": 0.674, "n_s": 0.965, "sigma_8": 0.81}
 

@@ -8,7 +8,7 @@ import pytest
 import jaxemu
 from jaxemu import Space
 from jaxemu.cosmo import PowerSpectrum
-from jaxemu.cosmo.power_parameters import PowerParameters
+from jaxemu.cosmo.power.parameters import PowerParameters
 
 SPACE = Space({"Om": (0.25, 0.35), "H0": (60.0, 80.0), "amp": (1.5e-9, 2.5e-9)})
 NAMES = {"Om": "Omega_m", "amp": "A_s"}

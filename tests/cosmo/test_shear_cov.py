@@ -4,7 +4,8 @@ import numpy as np
 import pyccl as ccl
 import pytest
 
-from jaxemu.cosmo import hankel, shear_covariance
+from jaxemu.cosmo import shear_covariance
+from jaxemu.cosmo.probes import hankel
 
 PARAMS = {"omega_m": 0.15, "omega_b": 0.022, "h": 0.68, "n_s": 0.97, "sigma_8": 0.8, "w_0": -0.9}
 EDGES = np.geomspace(1, 200, 21)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.integrate import quad
 
 from jaxemu.cosmo import read_two_point
-from jaxemu.cosmo.angular_bins import edges_around
+from jaxemu.cosmo.probes.angular_bins import edges_around
 
 EDGES = np.geomspace(2.0, 200.0, 5)
 PAIRS = [(1, 1), (1, 2), (1, 3), (2, 2), (2, 3), (3, 3)]

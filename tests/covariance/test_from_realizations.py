@@ -4,11 +4,12 @@ import pytest
 from scipy import stats
 
 import jaxemu
-from jaxemu.covariance import fit_covariance, gcd, joint, kl_divergence, score
-from jaxemu.covariance.from_realizations import choose_order
-from jaxemu.covariance.mocks import read_mocks
-from jaxemu.covariance.pooled import shrink
-from jaxemu.covariance.regression import ORDERS
+from jaxemu.covariance import fit_covariance, gcd, kl_divergence, score
+from jaxemu.covariance.realizations import joint
+from jaxemu.covariance.realizations.mocks import read_mocks
+from jaxemu.covariance.realizations.pooled import shrink
+from jaxemu.covariance.realizations.regression import ORDERS
+from jaxemu.covariance.realizations.select import choose_order
 
 
 def fit(space, theta, realizations, **options):

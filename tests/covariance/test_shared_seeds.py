@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxemu.covariance import fit_covariance, gcd
-from jaxemu.covariance.suite import read_suite
+from jaxemu.covariance.realizations.suite import read_suite
 from jaxemu.report import write_report
 
 POINTS, SEEDS, BINS = 16, 24, 8

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxemu.gp.evidence import hyperparameters
+from jaxemu.fitting.evidence import hyperparameters
 from jaxemu.gp.hold_outs import NEVER, folds_of, held_out, hold_outs
 from jaxemu.gp.kernels import PROFILES
 

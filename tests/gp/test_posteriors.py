@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 from scipy import optimize, special, stats
 
-from jaxemu.gp import hmc, paper
-from jaxemu.gp.estimate import Training
-from jaxemu.gp.optimise import laplace_factor, minimise
+from jaxemu.fitting import paper
+from jaxemu.fitting.estimate import Training
+from jaxemu.numerics import nuts as hmc
+from jaxemu.numerics.optimize import laplace_factor, minimise
 
 pytestmark = pytest.mark.usefixtures("x64")
 

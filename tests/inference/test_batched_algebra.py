@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from jax.scipy.linalg import solve_triangular
 
-from jaxemu import Space, fit_covariance, linalg
+from jaxemu import Space, fit_covariance
 from jaxemu.inference import Likelihood
+from jaxemu.numerics import linalg
 
 
 def stacked_lapack_calls(function, *arguments):

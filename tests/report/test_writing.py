@@ -76,7 +76,7 @@ def test_a_shipped_model_is_judged_by_the_scores_that_it_carries(tmp_path):
 
 def test_a_stored_model_of_a_design_that_fit_refuses_is_not_called_accurate(tmp_path, monkeypatch):
     line = SPACE.from_unit(np.linspace(0, 1, 24)[:, None] * [1, 1])
-    monkeypatch.setattr(jaxemu.fitting, "why_undetermined", lambda *_: None)
+    monkeypatch.setattr(jaxemu.fitting.fit, "why_undetermined", lambda *_: None)
     model = jaxemu.fit(SPACE, line, simulate(line), "log", method="map")
     accuracy, bars, *_ = report.write_report(model, tmp_path / "report.html")
     assert (accuracy.answer, bars.answer) == ("Not known over the domain.", "Not checked.")

@@ -1,0 +1,1 @@
+"""What every model shares: its parameters, its prediction and its file."""

@@ -1,0 +1,264 @@
+"""Named parameters, their domain, and the map to the unit cube."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxemu._jax.tracing import is_traced, stack_columns
+from jaxemu.core.checks import as_floats, column_names, unknown_name
+from jaxemu.core.limits import Range, Transform, as_range
+from jaxemu.core.stored import storable
+
+Parameters = Mapping[str, ArrayLike] | ArrayLike | Sequence[Any]
+
+MAX_PARAMETERS = 100
+_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+
+
+class _Geometry(NamedTuple):
+    low: Any
+    high: Any
+    plus: Any  # (d, d): the limited quantities are theta + plus @ theta
+    power: Any
+    slack: Any  # (2, d): how far rounding to float32 can carry a value past each limit
+
+
+@jax.tree_util.register_static
+@storable("space")
+@dataclasses.dataclass(frozen=True, init=False)
+class Space:
+    """Named parameters and their domain: `Space({"a": (0, 1), "b": Range(1, 100, "log")})`.
+
+    Methods return NumPy float64 for NumPy input and JAX arrays for JAX input.
+    """
+
+    names: tuple[str, ...]
+    ranges: tuple[Range, ...]
+
+    def __init__(self, ranges: Mapping[str, Range | Sequence[float]]) -> None:
+        if not isinstance(ranges, Mapping) or not 1 <= len(ranges) <= MAX_PARAMETERS:
+            raise ValueError(
+                f"A Space takes a mapping from 1 to {MAX_PARAMETERS} names to (low, high) limits."
+            )
+        parsed = {name: as_range(name, limits) for name, limits in ranges.items()}
+        for name, limits in parsed.items():
+            for other, _ in limits.plus:
+                if other not in parsed or parsed[other].plus:
+                    raise ValueError(
+                        f"Parameter {name}: `plus` names {other!r}, which must be another "
+                        "parameter of the space, with limits of its own alone."
+                    )
+        self.__dict__.update(names=tuple(map(str, parsed)), ranges=tuple(parsed.values()))
+
+    @property
+    def limits(self) -> dict[str, Range]:
+        """Each parameter's `Range`, by name."""
+        return dict(zip(self.names, self.ranges, strict=True))
+
+    @property
+    def bounds(self) -> Float[np.ndarray, "d 2"]:
+        """The smallest box around the domain."""
+        low, high, plus, *_ = self._geometry
+        centre, half = (high + low) / 2, (high - low) / 2
+        shift, spread = plus @ centre, abs(plus) @ half
+        return np.stack([low - shift - spread, high - shift + spread], axis=-1)
+
+    @cached_property
+    def float32_values(self) -> float:
+        """About how many values float32 has in the range where it has fewest."""
+        low, high, _, _, slack = self._geometry
+        return float(((high - low) / slack.max(0)).min())
+
+    def with_transforms(self, transforms: Mapping[str, Transform]) -> "Space":
+        """The same domain with other transforms for the named parameters."""
+        ranges = self.limits
+        self._check_names([*self.names, *transforms])
+        return Space(
+            ranges | {n: dataclasses.replace(ranges[n], transform=t) for n, t in transforms.items()}
+        )
+
+    def stack(self, params: Parameters, check: bool = True) -> Float[Any, "*batch d"]:
+        """Parameters as one array in the order of `names`.
+
+        Raises ValueError for a wrong name or shape and, with `check`, for a concrete value
+        outside the domain.
+        """
+        names = column_names(params)
+        theta = as_floats(params, "Parameters") if names is None else self._join(params, names)
+        if theta.ndim == 0 or theta.shape[-1] != len(self.names):
+            raise ValueError(
+                f"Parameters must have shape (..., {len(self.names)}), in the order "
+                f"{', '.join(self.names)}; got shape {theta.shape}."
+            )
+        if check and not isinstance(theta, jax.core.Tracer):
+            self._check_inside(np.asarray(theta))
+        elif check and names is not None:
+            self._check_concrete_columns(params)
+        return theta
+
+    def contains(self, theta: Parameters) -> Bool[Any, " *batch"]:
+        """Whether each row is inside the domain. Edges are, also after rounding to float32."""
+        theta = self.stack(theta, check=False)
+        return self._within(theta, traced=isinstance(theta, jax.Array)).all(-1)
+
+    def guard(self, theta: Float[Array, "*batch d"]) -> Float[Array, " *batch"]:
+        """1 inside the domain and NaN outside: as a factor it also spoils the gradient."""
+        return jnp.where(self.contains(theta), 1.0, jnp.nan)
+
+    def spoiled(self, theta: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
+        """Each value times its own `guard`: cheaper, and enough where all of them get mixed."""
+        return theta * jnp.where(self._within(theta, traced=True), 1.0, jnp.nan)
+
+    def log_prior(self, theta: Parameters) -> Float[Any, " *batch"]:
+        """The log of the uniform density on the domain, and -inf outside it."""
+        inside = self.contains(theta)
+        volume = np.log(self._geometry.high - self._geometry.low).sum()
+        return _namespace(inside).where(inside, -float(volume), -np.inf)
+
+    def sample(self, n: int, seed: int = 0) -> Float[np.ndarray, "n d"]:
+        """`n` points drawn uniformly from the domain."""
+        low, high, plus, *_ = self._geometry
+        limited = np.random.default_rng(seed).uniform(low, high, (n, len(low)))
+        return limited - limited @ plus.T
+
+    def corners(self) -> Float[np.ndarray, "n d"]:
+        """The domain's corners: all of them up to 9 parameters, and beyond that 512."""
+        d = len(self.names)
+        bits = np.random.default_rng(0).integers(2, size=(512, d))
+        return self.from_unit(np.arange(2**d)[:, None] >> np.arange(d) & 1 if d <= 9 else bits)
+
+    def to_unit(self, theta: Parameters) -> Float[Any, "*batch d"]:
+        """Transformed coordinates, in which the domain is the unit cube."""
+        theta = self.stack(theta, check=False)
+        geometry, limited = self._like(theta), self._shifted(theta, 1)
+        unit = (limited - geometry.low) / (geometry.high - geometry.low)
+        if not self._curved.any():
+            return unit
+        xp, (start, span, power) = _namespace(theta), self._curves(theta)
+        log = xp.log(xp.where(self._curved, limited / start, 1.0))
+        if self._geometry.power[self._curved].any():
+            log = xp.where(self._geometry.power == 0, log, xp.expm1(power * log))
+        return xp.where(self._curved, log / span, unit)
+
+    def from_unit(self, unit: Float[ArrayLike, "*batch d"]) -> Float[Any, "*batch d"]:
+        """The inverse of `to_unit`."""
+        cube = self.stack(unit, check=False)
+        xp, geometry, (start, span, power) = _namespace(cube), self._like(cube), self._curves(cube)
+        is_power = self._curved & (self._geometry.power != 0)
+        rooted = xp.log1p(xp.where(is_power, cube * span, 0.0)) / power
+        curved = start * xp.exp(xp.where(is_power, rooted, cube * span))
+        straight = geometry.low * (1 - cube) + geometry.high * cube
+        limited = xp.where(self._curved, curved, straight)
+        if xp is np:  # rounding must not carry a design's edge past its limit
+            limited = np.where(abs(cube - 0.5) <= 0.5, limited.clip(*geometry[:2]), limited)
+        return self._shifted(limited, -1)
+
+    @cached_property
+    def _geometry(self) -> _Geometry:
+        low, high, power = np.array([(r.low, r.high, r.power) for r in self.ranges]).T
+        plus = np.array([[dict(r.plus).get(n, 0.0) for n in self.names] for r in self.ranges])
+        edges = np.abs([low, high])
+        slack = _FLOAT32_EPSILON * (edges + 2 * abs(plus) @ edges.max(0))
+        return _Geometry(low, high, plus, power, slack)
+
+    @cached_property
+    def _edges(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For concrete values, and wider for traced ones: what passed must pass once rounded."""
+        low, high, _, _, slack = self._geometry
+        return [(low - times * slack[0], high + times * slack[1]) for times in (1, 3)]
+
+    @cached_property
+    def _curved(self) -> Bool[np.ndarray, " d"]:
+        return self._geometry.power != 1
+
+    @cached_property
+    def _added_columns(self) -> list[int]:
+        return np.flatnonzero(self._geometry.plus.any(0)).tolist()
+
+    def _like(self, array: Any) -> _Geometry:
+        if isinstance(array, np.ndarray):
+            return self._geometry
+        return _Geometry(*(_constant(part, array) for part in self._geometry))
+
+    def _curves(self, like: Any) -> tuple[Any, ...]:
+        """Each transform's origin, its span and its power (1 in place of 0), safe to divide by."""
+        low, high, _, power, _ = self._geometry
+        start = np.where(self._curved, low, 1.0)
+        log = np.log(np.where(self._curved, high / start, 2.0))
+        span = np.where(power == 0, log, np.expm1(power * log))
+        return tuple(_constant(x, like) for x in (start, span, np.where(power == 0, 1.0, power)))
+
+    def _shifted(self, theta: Any, sign: int) -> Any:
+        """Add (or take away) the `plus` terms, elementwise so that no product is in TF32."""
+        for column in self._added_columns:
+            factors = _constant(sign * self._geometry.plus[:, column], theta)
+            theta = theta + factors * theta[..., column, None]
+        return theta
+
+    def _within(self, theta: Any, traced: bool) -> Bool[Any, "*batch d"]:
+        limited, (low, high) = self._shifted(theta, 1), self._edges[traced]
+        return (limited >= _constant(low, theta)) & (limited <= _constant(high, theta))
+
+    def _check_inside(self, theta: np.ndarray) -> None:
+        within = self._within(theta, traced=False)
+        if within.all():
+            return
+        finite = np.isfinite(theta)
+        *row, column = np.argwhere(~(within if finite.all() else finite))[0].tolist()
+        limits = self.ranges[column]
+        value = (self._shifted(theta, 1) if finite.all() else theta)[(*row, column)]
+        place = f" (row {', '.join(map(str, row))})" if row else ""
+        raise ValueError(
+            f"{limits.label(self.names[column])} = {value:.7g}{place} is outside the "
+            f"range [{limits.low:.7g}, {limits.high:.7g}]. {limits.hint}".strip()
+        )
+
+    def _check_concrete_columns(self, params: Any) -> None:
+        """Beside traced values, check those that are known."""
+        known = [n for n in self.names if not isinstance(params[n], jax.core.Tracer)]
+        ranges = {
+            name: limits
+            for name, limits in self.limits.items()
+            if all(n in known for n in (name, *dict(limits.plus)))
+        }
+        if ranges:
+            with jax.ensure_compile_time_eval():
+                Space(ranges).stack({name: params[name] for name in ranges})
+
+    def _check_names(self, given: Sequence[Any]) -> None:
+        for name in given:
+            if name not in self.names:
+                raise ValueError(unknown_name(name, self.names))
+        if missing := [name for name in self.names if name not in given]:
+            raise ValueError(f"Missing parameters: {', '.join(missing)}.")
+
+    def _join(self, params: Any, names: Sequence[Any]) -> Any:
+        self._check_names(names)
+        if all(isinstance(params[name], float) for name in self.names):
+            return np.array([params[name] for name in self.names])
+        columns = [as_floats(params[name], f"Parameter {name}") for name in self.names]
+        try:
+            np.broadcast_shapes(*(column.shape for column in columns))
+        except ValueError:
+            shapes = ", ".join(f"{n} {c.shape}" for n, c in zip(self.names, columns, strict=True))
+            raise ValueError(f"The parameters' shapes do not broadcast: {shapes}.") from None
+        if is_traced(columns):
+            return stack_columns(jnp.broadcast_arrays(*columns))
+        return np.stack(np.broadcast_arrays(*columns), axis=-1)
+
+
+def _namespace(array: Any) -> Any:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def _constant(values: np.ndarray, like: Any) -> Any:
+    """Per-parameter `values` in the precision and rank of `like`."""
+    if isinstance(like, np.ndarray):
+        return values
+    return np.array(values, like.dtype, ndmin=like.ndim if values.ndim == 1 else 0)

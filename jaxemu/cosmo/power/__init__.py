@@ -1,0 +1,1 @@
+"""Matter power spectra."""

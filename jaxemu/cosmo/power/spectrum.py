@@ -1,0 +1,220 @@
+"""The matter power spectrum: the engine, with units, interpolation and cosmological parameters."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxemu._jax.tracing import is_traced
+from jaxemu.core.checks import as_floats
+from jaxemu.core.space import Parameters, Range, Space
+from jaxemu.core.stored import Info
+from jaxemu.cosmo.parameters import Cosmology
+from jaxemu.cosmo.power.calls import Request, evaluate
+from jaxemu.cosmo.power.function import PowerFunction
+from jaxemu.cosmo.power.parameters import PowerParameters
+from jaxemu.cosmo.power.terms import UNITS, Factor, Term
+from jaxemu.emulator.alignment import Axis
+from jaxemu.emulator.emulator import Emulator
+from jaxemu.emulator.surface import Surface
+from jaxemu.numerics.spline import Spline
+
+FEEDBACK = "log10_T_agn"
+
+
+class BaryonFactor(PowerFunction, kind="baryon-factor"):
+    """P with baryonic feedback over P with gravity alone, called like a spectrum."""
+
+
+class PowerSpectrum(PowerFunction, kind="power-spectrum"):
+    """An emulated P(k, z), from `jaxemu.load` or `fit_power`: `pk(params, k, z)`.
+
+    See `PowerFunction` for the parameters, the units and what happens outside the domain.
+    """
+
+    linear_part: Term | None = None
+    factor_names: tuple[str, ...] = eqx.field(static=True, default=())  # used by factors alone
+
+    @classmethod
+    def from_emulators(
+        cls,
+        nonlinear: Emulator,
+        k: Float[ArrayLike, " nk"],
+        z: Float[ArrayLike, " nz"],
+        *,
+        linear: Emulator | tuple[Emulator, ArrayLike, ArrayLike] | None = None,
+        amplitude: Emulator | None = None,
+        fixed: Mapping[str, float | str] | None = None,
+        names: Mapping[str, str] | None = None,
+        units: str = "1/Mpc",
+        info: Mapping[str, Any] | None = None,
+    ) -> "PowerSpectrum":
+        """A spectrum from emulators with `transform="log"` and outputs of shape (nz, nk).
+
+        Args:
+            k, z: Their grid, increasing. k and P are in `units`.
+            linear: The linear spectrum, on this grid or as (emulator, k, z) on its own.
+            amplitude, fixed, names: As for `PowerParameters`.
+            info: The model's record; by default that of `nonlinear`.
+        """
+        parameters = PowerParameters(nonlinear.space, fixed, names, amplitude)
+        own = None
+        if linear is not None:
+            emulator, *grid = (linear, k, z) if isinstance(linear, Emulator) else linear
+            parameters.require(emulator.space.names, "The linear spectrum's emulator")
+            own = _term("linear", emulator, grid[0], grid[1], units)
+        term = _term("nonlinear", nonlinear, k, z, units)
+        return cls(parameters, (term,), own, info=Info(nonlinear.info if info is None else info))
+
+    @property
+    def has_linear(self) -> bool:
+        """Whether the model holds a linear spectrum."""
+        return self.linear_part is not None
+
+    @property
+    def emulator(self) -> Emulator:
+        """The engine's emulator on the training grid, with its runs, for validation."""
+        first, *others = (own for term in self.terms for own in term.surface.emulators)
+        if others:
+            raise ValueError(
+                "This model is a sum of parts, with no one set of training runs. Validate "
+                "`pk.at(k, z)` against test runs."
+            )
+        return first
+
+    @property
+    def baryon_factor(self) -> BaryonFactor:
+        """The feedback alone: call `pk.baryon_factor(params, k, z)`, or pass it to `times`."""
+        if not (terms := tuple(term for term in self.terms if term.role == "baryons")):
+            raise ValueError('This model has no baryonic feedback; "camb" has.')
+        return BaryonFactor(self.parameters, terms, tails=self.tails, info=self.info)
+
+    def linear(
+        self, params: Parameters, k: ArrayLike, z: ArrayLike, units: str = "1/Mpc"
+    ) -> Float[Array, "*batch_z_k"]:
+        """The linear spectrum, of shape (..., nz, nk). Feedback parameters may be left out."""
+        return evaluate(self, params, k, z, Request(units, linear=True))
+
+    def gravity_only(self) -> "PowerSpectrum":
+        """The same model without feedback or other factors, and without their parameters."""
+        space = Space({n: r for n, r in self.space.limits.items() if n not in self.factor_names})
+        parameters = self.parameters.with_space(space)
+        return dataclasses.replace(
+            self, parameters=parameters, terms=self.terms[:1], factors=(), factor_names=()
+        )
+
+    def times(
+        self,
+        factor: BaryonFactor | Callable[[Mapping[str, Array], Array, Array], ArrayLike],
+        parameters: Mapping[str, Range | Sequence[float]] | None = None,
+    ) -> "PowerSpectrum":
+        """This spectrum multiplied by a factor; `linear` stays as it is.
+
+        Args:
+            factor: `jaxemu.load("camb").baryon_factor`, which adds log10_T_agn and narrows the
+                domain to its own. Or a positive JAX function `factor(params, k, z)` of one
+                cosmology's named parameters, k in 1/Mpc of shape (1 or nz, nk), and z of shape
+                (nz, 1); the product can then not be saved.
+            parameters: The names and ranges of the function's own parameters.
+        """
+        if isinstance(factor, BaryonFactor) and parameters is None:
+            return self._with_baryons(factor)
+        if isinstance(factor, PowerFunction) or not callable(factor):
+            raise ValueError(
+                "The factor must be a model's `baryon_factor`, or a function of (params, k, z) "
+                "with its `parameters`."
+            )
+        extra = dict(parameters or {})
+        if taken := [name for name in extra if self.parameters.knows(name)]:
+            raise ValueError(f"The model has {', '.join(taken)} already; the factor can use it.")
+        merged = self.parameters.with_space(Space(self.space.limits | extra))
+        return dataclasses.replace(
+            self,
+            parameters=merged,
+            factors=(*self.factors, Factor(factor)),
+            factor_names=(*self.factor_names, *extra),
+        )
+
+    def cosmology(self, params: Parameters) -> Cosmology:
+        """The standard parameters, with derived and held ones filled in."""
+        return self.parameters.cosmology(self._guarded(params))
+
+    def A_s(self, params: Parameters) -> Float[Array, " *batch"]:
+        """The primordial amplitude at 0.05/Mpc that goes with `params`; differentiable."""
+        return self._amplitude("A_s", params)
+
+    def sigma_8(self, params: Parameters) -> Float[Array, " *batch"]:
+        """The sigma_8 that goes with `params`, which may hold A_s in its place; differentiable."""
+        return self._amplitude("sigma_8", params)
+
+    def terms_for(self, linear: bool) -> tuple[Term, ...]:
+        if linear and self.linear_part is not None:
+            return (self.linear_part,)
+        return super().terms_for(linear)
+
+    def spare_names(self, linear: bool) -> tuple[str, ...]:
+        return self.factor_names if linear else ()
+
+    def _guarded(self, params: Parameters) -> Any:
+        theta = self.parameters.stack(params, self.factor_names)
+        return theta * self.space.guard(theta)[..., None] if is_traced(theta) else theta
+
+    def _amplitude(self, name: str, params: Parameters) -> Array:
+        theta = self._guarded(params)
+        values = self.parameters.values(theta)
+        if name not in values:
+            raise ValueError(f"This model cannot convert its amplitude to {name}.")
+        return jnp.broadcast_to(values[name], theta.shape[:-1])
+
+    def _with_baryons(self, factor: BaryonFactor) -> "PowerSpectrum":
+        if self.parameters.knows(FEEDBACK):
+            raise ValueError("This spectrum has feedback already; start from its `gravity_only()`.")
+        theirs = factor.space.limits
+        ranges = {n: _narrowed(n, r, theirs.get(n)) for n, r in self.space.limits.items()}
+        amplitude = None if self.parameters.knows("sigma_8") else factor.parameters.amplitude
+        merged = self.parameters.with_space(Space(ranges | {FEEDBACK: theirs[FEEDBACK]}), amplitude)
+        merged.require(factor.space.names, "The baryon factor")
+        terms = (dataclasses.replace(term, domain=factor.space) for term in factor.terms)
+        return dataclasses.replace(
+            self,
+            parameters=merged,
+            terms=(*self.terms, *terms),
+            factor_names=(*self.factor_names, FEEDBACK),
+        )
+
+
+def checked_grid(k: ArrayLike, z: ArrayLike, units: str) -> tuple[np.ndarray, np.ndarray]:
+    """A training grid as float64 vectors, or a ValueError that says what is wrong with it."""
+    if units not in UNITS:
+        raise ValueError(f'units must be "1/Mpc" or "h/Mpc"; got {units!r}.')
+    k, z = (np.array(as_floats(axis, name), float, ndmin=1) for axis, name in ((k, "k"), (z, "z")))
+    for name, axis, allowed, rule in (("k", k, k > 0, "above 0"), ("z", z, z >= 0, "0 or more")):
+        if axis.ndim > 1 or not axis.size or not (allowed & np.isfinite(axis)).all():
+            raise ValueError(f"{name} must be a vector of finite numbers, each {rule}.")
+        if (np.diff(axis) <= 0).any():
+            raise ValueError(f"{name} must increase, without repeats.")
+    return k, z
+
+
+def _term(role: str, emulator: Emulator, k: ArrayLike, z: ArrayLike, units: str) -> Term:
+    k, z = checked_grid(k, z, units)
+    if emulator.transform != "log" or emulator.shape != (len(z), len(k)):
+        raise ValueError(
+            f'The {role} emulator must have transform="log" and shape {(len(z), len(k))}, which is '
+            f"(nz, nk); it has {emulator.transform!r} and {emulator.shape}."
+        )
+    surface = Surface.of([emulator], Axis(Spline(np.log1p(z))), Axis(Spline(np.log(k))))
+    return Term(surface, role, (float(k[0]), float(k[-1])), (float(z[0]), float(z[-1])), units)
+
+
+def _narrowed(name: str, ours: Range, theirs: Range | None) -> Range:
+    if theirs is None or theirs.plus != ours.plus:
+        return ours
+    low, high = max(ours.low, theirs.low), min(ours.high, theirs.high)
+    if low >= high:
+        raise ValueError(f"The spectrum and the factor have no value of {name} in common.")
+    return dataclasses.replace(ours, low=low, high=high)

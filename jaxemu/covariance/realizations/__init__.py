@@ -1,0 +1,1 @@
+"""Fitting a covariance to mock realizations."""

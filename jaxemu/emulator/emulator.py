@@ -1,0 +1,215 @@
+"""The emulator: named parameters to an array, through a basis and Gaussian processes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.tracing import is_traced, joined, namespace
+from jaxemu.basis import Basis, expand
+from jaxemu.core.model import Model, call
+from jaxemu.core.prediction import Prediction, in_quadrature
+from jaxemu.core.space import Parameters, Space
+from jaxemu.emulator.layer import Layer
+from jaxemu.emulator.runs import (
+    Runs,
+    checked_outputs,
+    held_out_weights,
+    reconditioned,
+    unseen_weights,
+)
+from jaxemu.gp import GaussianProcess, Hyperparameters
+
+
+class Emulator(Model, kind="emulator"):
+    """A fitted emulator, from `jaxemu.fit`: an immutable pytree.
+
+    Its transformed output is the sum of its `layers`. The first is fitted to the training runs,
+    and any others are the baseline. `theta` in a call is a mapping from names to values, or an
+    array (..., d) in the order of `space.names`. Outside the domain, concrete input raises
+    ValueError and traced input gives NaN.
+    """
+
+    layers: tuple[Layer, ...]
+    theta: Float[np.ndarray, "n d"]
+    runs: Runs | None
+    space: Space = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
+    transform: str | None = eqx.field(static=True)
+    fits_float32: bool = eqx.field(static=True)
+
+    def __call__(self, theta: Parameters) -> Float[Array, "*batch_shape"]:
+        """The prediction, (..., *shape), in the training outputs' own units."""
+        return self._evaluate(_mean, theta)
+
+    def predict(self, theta: Parameters) -> Prediction:
+        """The prediction and its error.
+
+        The error holds the processes' variance, any scatter that the fit found between runs, the
+        truncation of the basis and the spread of the hyperparameters. It leaves out the known
+        `noise` given to `fit`.
+        """
+        return self._evaluate(_predict, theta)
+
+    def weights(self, theta: Parameters) -> Float[Array, "*batch q"]:
+        """The weights of `basis.vectors`."""
+        return self._evaluate(_weights, theta)
+
+    @property
+    def basis(self) -> Basis:
+        """The flat, transformed output is `basis.mean + weights(theta) @ basis.vectors`."""
+        first, *others = bases = [layer.basis for layer in self.layers]
+        mean = sum((basis.mean for basis in others), first.mean)
+        return Basis(mean, first.scale, namespace(bases).vstack([basis.vectors for basis in bases]))
+
+    @property
+    def gp(self) -> GaussianProcess:
+        """The processes that were fitted to the training runs."""
+        return self.layers[0].process
+
+    @property
+    def y(self) -> Float[np.ndarray, "n *shape"]:
+        """The training outputs."""
+        return self.training_runs.y
+
+    def condition(
+        self, y: ArrayLike | None = None, hyper: Hyperparameters | None = None
+    ) -> "Emulator":
+        """The emulator of other training outputs `y`, or with `hyper` in place of `gp.hyper`.
+
+        Nothing is optimised again, and the result is differentiable in both; to trace them,
+        enable float64. The size of the error bars stays as it was calibrated.
+        """
+        runs = self.training_runs
+        traced = is_traced((self, y, hyper))
+        if traced and not jax.enable_x64.value:
+            raise ValueError("Tracing `condition` needs float64: enter jax.enable_x64() outermost.")
+        with jax.enable_x64():
+            y = runs.y if y is None else checked_outputs(y, self.transform, runs.y.shape)
+            layers, runs = reconditioned(self.layers, runs, y, hyper, self.transform)
+            changed = (layers, runs) if is_traced(layers) else jax.device_get((layers, runs))
+        info = type(self.info)({k: v for k, v in self.info.items() if k != "scores"})
+        return dataclasses.replace(self, layers=changed[0], runs=changed[1], info=info)
+
+    def leave_one_out(self) -> Prediction:
+        """The prediction of each training run from the others, with known noise in its error.
+
+        The runs that would give it away are left out with it: its near copies, a baseline's run at
+        the same parameters, and on a grid the runs on its level. The basis is held.
+        """
+        runs = self.training_runs
+        first, *others = self.layers
+        found = [
+            held_out_weights(first, runs),
+            *(unseen_weights(own, self.theta) for own in others),
+        ]
+        return prediction_from_weights(self, found, runs.noise)
+
+    def mapped(self, linear: Callable[[Any], Any]) -> "Emulator":
+        """The emulator of `linear(output)`, or under a log transform of `exp(linear(ln output))`.
+
+        `linear` is a linear map of arrays (..., *shape). It is applied to the basis here, once,
+        so the result costs no more than any emulator of its size. It keeps no training outputs.
+        """
+
+        def apply(rows: Any) -> Any:
+            result = linear(rows.reshape(len(rows), *self.shape))
+            return namespace(result).asarray(result)
+
+        layers, shapes = zip(*(layer.mapped(apply) for layer in self.layers), strict=True)
+        return dataclasses.replace(self, layers=layers, runs=None, shape=shapes[0])
+
+    def without_runs(self) -> "Emulator":
+        """The same predictions from a smaller file, which cannot be validated or conditioned."""
+        return dataclasses.replace(self, runs=None)
+
+    def __repr__(self) -> str:
+        return (
+            f"Emulator({', '.join(self.space.names)} -> shape {self.shape}, "
+            f"{len(self.theta)} runs, transform={self.transform!r})"
+        )
+
+    @property
+    def training_runs(self) -> Runs:
+        """`runs`, or a ValueError if they were dropped."""
+        if self.runs is None:
+            raise ValueError("This emulator does not keep its training outputs.")
+        return self.runs
+
+    def _evaluate(self, function: Callable[..., Any], params: Parameters) -> Any:
+        require_range(self.fits_float32)
+        return call(function, self, self.space.stack(params))
+
+
+def prediction_from_weights(
+    emulator: Emulator, found: list[Float[np.ndarray, "2 rows _q"]], noise: np.ndarray | None = None
+) -> Prediction:
+    """The prediction, given each layer's weights and their standard deviations."""
+    return call(_of_weights, emulator, found, 0.0 if noise is None else noise)
+
+
+def require_range(fits_float32: bool) -> None:
+    """Raise ValueError if the caller's precision cannot hold a model's numbers."""
+    if not (fits_float32 or jax.enable_x64.value):
+        raise ValueError(
+            "This model's outputs or parameters lie beyond the range of float32 (1e-38 to 1e38). "
+            "Call it inside jax.enable_x64(), or fit it in other units."
+        )
+
+
+def _output(emulator: Emulator, weights: list[Array]) -> Array:
+    flat = expand(emulator.basis, joined(weights))
+    flat = jnp.exp(flat) if emulator.transform == "log" else flat
+    return flat.reshape(*flat.shape[:-1], *emulator.shape)
+
+
+def _mean(emulator: Emulator, theta: Any) -> Array:
+    return over_rows(
+        lambda row: _output(emulator, [layer.weights(row) for layer in emulator.layers]), theta
+    )
+
+
+def _weights(emulator: Emulator, theta: Any) -> Array:
+    return over_rows(
+        lambda row: jnp.concatenate([layer.weights(row) for layer in emulator.layers]), theta
+    )
+
+
+def _amplitudes(layers: tuple[Layer, ...], theta: Any) -> list[Array]:
+    return over_rows(lambda row: [layer.amplitudes(row) for layer in layers], theta)
+
+
+def _prediction(emulator: Emulator, mean: Array, amplitudes: list[Array], noise: Any) -> Prediction:
+    layers = emulator.layers
+    vectors = jnp.concatenate(
+        [part for layer in layers for part in (layer.basis.vectors, layer.tail)]
+    )
+    independent = in_quadrature([noise, *(layer.rest.reshape(emulator.shape) for layer in layers)])
+    return Prediction.of(
+        mean,
+        jnp.concatenate(amplitudes, axis=-1),
+        vectors.reshape(len(vectors), *emulator.shape),
+        independent,
+        relative=emulator.transform == "log",
+    )
+
+
+def _predict(emulator: Emulator, theta: Any) -> Prediction:
+    return _prediction(emulator, _mean(emulator, theta), _amplitudes(emulator.layers, theta), 0.0)
+
+
+def _of_weights(
+    emulator: Emulator, found: list[Float[Array, "2 rows _q"]], noise: Any
+) -> Prediction:
+    mean = _output(emulator, [weights for weights, _ in found])
+    amplitudes = [
+        jnp.pad(std, ((0, 0), (0, len(layer.tail))), constant_values=1)
+        for (_, std), layer in zip(found, emulator.layers, strict=True)
+    ]
+    return _prediction(emulator, mean, amplitudes, noise)

@@ -1,0 +1,203 @@
+"""`fit`: from a design and its outputs to an emulator."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxemu.core.checks import as_floats
+from jaxemu.core.space import Parameters, Space
+from jaxemu.core.stored import Info
+from jaxemu.emulator.emulator import Emulator
+from jaxemu.emulator.runs import (
+    checked_noise,
+    checked_outputs,
+    flat_transformed,
+    held_out_weights,
+    unseen_weights,
+)
+from jaxemu.fitting import baseline as baselines
+from jaxemu.fitting.determination import why_undetermined
+from jaxemu.fitting.recipe import Recipe
+from jaxemu.fitting.training import fit_layer
+
+MIN_RUNS = 3
+MAX_RUNS = 10_000
+MAX_OUTPUTS = 2_000_000
+MAX_VALUES = 200_000_000
+
+
+def fit(
+    space: Space,
+    theta: Parameters,
+    y: Float[ArrayLike, "n *shape"],
+    transform: str | None = None,
+    *,
+    method: str = "auto",
+    preset: str | None = None,
+    seed: int = 0,
+    noise: ArrayLike | None = None,
+    baseline: baselines.Baseline | None = None,
+    components: int | float | None = None,
+    kernel: str | None = None,
+    kernels: int | None = None,
+    same_units: bool = False,
+    progress: bool = True,
+) -> Emulator:
+    """Fit an emulator to the outputs `y` of runs at the parameters `theta`, in float64.
+
+    Args:
+        space: The parameters and their domain.
+        theta: The design, (n, d) or a mapping of columns.
+        y: One output of any shape for each run.
+        transform: "log" emulates ln y, which suits positive outputs that span decades.
+        method: "hmc" samples the hyperparameters, and "map" only optimises them. "auto" samples
+            for up to 200 runs.
+        preset: "paper" is Appendix B of Heitmann et al. (2009). By default the data choose the
+            components, the trend, the kernel and the scale of each input.
+        seed: The same seed gives the same model.
+        noise: Known standard deviations, in the units of `y`: one number, one for each run (n,),
+            one for each output, or an array that broadcasts to the shape of `y`.
+        baseline: A cheap function from an array of parameters to outputs like `y`, or an emulator
+            of cheaper runs. The runs then teach only the difference, or the ratio under "log".
+        components: The number of principal components, or as a float the share of the variance
+            below which one is left out.
+        kernel: "squared_exponential", "matern52" or "matern32".
+        kernels: The most kernels that the components share; fewer predict faster.
+        same_units: Weigh the outputs by their size, as under "log", instead of scaling each.
+        progress: Show progress bars on a terminal.
+    """
+    with jax.enable_x64():
+        theta = checked_design(space, theta)
+        recipe = Recipe(transform, method, preset, seed, components, kernel, kernels, same_units)
+        recipe = recipe.resolved(len(theta))
+        y = _checked_runs(theta, y, transform)
+        noise = checked_noise(noise, y, transform)
+        if isinstance(baseline, Emulator):
+            layers = baselines.emulator_layers(baseline, space, y.shape[1:], transform)
+            return _fit(space, theta, y, noise, layers, recipe, progress)
+        if baseline is not None and not callable(baseline):
+            raise ValueError("The baseline must be a function of the parameters, or an emulator.")
+        return _fit(space, theta, y, noise, baseline or (), recipe, progress)
+
+
+def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emulator:
+    """Fit again, with the same options and baseline, on the runs that `keep` selects."""
+    checked_design(emulator.space, emulator.theta[np.asarray(keep)])
+    return fit_on_rows(emulator, np.asarray(keep), method)
+
+
+def fit_on_rows(emulator: Emulator, rows: np.ndarray, method: str | None) -> Emulator:
+    """`refit` on any rows, since a fold of a sound design need not be a sound design itself."""
+    runs, info, theta = emulator.training_runs, emulator.info, emulator.theta[rows]
+    with jax.enable_x64():
+        recipe = Recipe(**{name: info[name] for name in Recipe._fields})
+        recipe = recipe._replace(method=method or recipe.method).resolved(len(theta))
+        noise = None if runs.noise is None else runs.noise[rows]
+        below = baselines.with_vectors(emulator.layers[1:], runs.baseline_vectors)
+        return _fit(emulator.space, theta, runs.y[rows], noise, below, recipe, show=False)
+
+
+def _fit(
+    space: Space,
+    theta: np.ndarray,
+    y: np.ndarray,
+    noise: np.ndarray | None,
+    baseline: Any,
+    recipe: Recipe,
+    show: bool,
+) -> Emulator:
+    """`baseline` is a function, or the layers of an emulator."""
+    shape, transform = y.shape[1:], recipe.transform
+    flat = flat_transformed(y, transform)
+    flat_noise = None if noise is None else noise.reshape(flat.shape)
+    given, source = baseline, {"kind": "emulator"}
+    if callable(baseline):
+        known = partial(baselines.evaluate, baseline, shape=shape, transform=transform)
+        trial = fit_layer(
+            space, theta, flat - known(theta), flat_noise, recipe._replace(method="map"), show
+        )
+        emulated, details = baselines.function_layer(known, theta, trial[:2], recipe, show)
+        given, source = (emulated,), {"kind": "function", **details}
+    below, optimism = given, 1.0
+    if given and noise is None and recipe.preset is None:
+        below, optimism = baselines.adjusted(given, space, theta, flat, recipe)
+
+    target = flat - baselines.outputs(below, theta)
+    layer, runs, record = fit_layer(
+        space, theta, target, flat_noise, recipe, show, refit=True, optimism=optimism
+    )
+    layers = (layer, *below)
+    weights = [held_out_weights(layer, runs)[0], *(unseen_weights(own, theta)[0] for own in below)]
+    held_out = sum(
+        own.basis.mean + found @ own.basis.vectors
+        for own, found in zip(layers, weights, strict=True)
+    )
+    info = Info(
+        recipe._asdict() | {"diagnostics": None} | record,
+        runs=len(y),
+        baseline=source | {"adjusted": below is not given} if given else None,
+        known_noise=noise is not None,
+        error_includes="the nugget (scatter found between runs), but not known noise",
+        scores={"leave_one_out_rms": np.hypot.reduce((held_out - flat).ravel()) / y.size**0.5},
+    )
+    vectors = tuple(own.basis.vectors for own in given)
+    runs = dataclasses.replace(runs, y=y, noise=noise, baseline_vectors=vectors)
+    in_range = _fits_float32(y, transform) and _fits_float32(space.bounds.T, None)
+    for array in (theta, y):  # a user can reach these, and the model must not change
+        array.flags.writeable = False
+    return Emulator(layers, theta, runs, space, shape, transform, in_range, info=info)
+
+
+def _fits_float32(values: np.ndarray, transform: str | None) -> bool:
+    sizes = np.abs(values) if transform == "log" else np.abs(values).max(0)
+    return bool(((sizes < 1e37) & ((sizes > 1e-33) | (sizes == 0))).all())
+
+
+def checked_design(space: Space, theta: Parameters) -> Float[np.ndarray, "n d"]:
+    """The design as float64, or a ValueError that says why no model can be fitted on it."""
+    if not isinstance(space, Space):
+        raise ValueError('The first argument must be a Space, such as Space({"a": (0, 1)}).')
+    design = np.array(space.stack(theta), float)
+    if design.ndim != 2:
+        raise ValueError(
+            f"The design must have shape (runs, {len(space.names)}); got {design.shape}."
+        )
+    if not MIN_RUNS <= len(design) <= MAX_RUNS:
+        raise ValueError(f"A fit takes {MIN_RUNS} to {MAX_RUNS:,} runs; got {len(design):,}.")
+    for column in np.flatnonzero(np.ptp(space.to_unit(design), axis=0) < 1e-9):
+        raise ValueError(
+            f"Parameter {space.names[column]} (column {column}) is constant in the design, so "
+            "its effect cannot be learned. Vary it, or leave it out of the space."
+        )
+    if (reason := why_undetermined(space, design)) is not None:
+        raise ValueError(reason)
+    return design
+
+
+def _checked_runs(theta: np.ndarray, y: Any, transform: str | None) -> np.ndarray:
+    y = y if hasattr(y, "shape") else as_floats(y, "The outputs")
+    if not y.shape or y.shape[0] != len(theta):
+        raise ValueError(
+            f"The design has {len(theta)} runs, but the outputs have shape {y.shape}: their first "
+            "axis must be the runs."
+        )
+    outputs = math.prod(y.shape[1:])
+    if not 1 <= outputs <= MAX_OUTPUTS or outputs * len(theta) > MAX_VALUES:
+        raise ValueError(
+            f"A fit takes 1 to {MAX_OUTPUTS:,} outputs for each run, and {MAX_VALUES:,} values in "
+            f"all; got {len(theta):,} runs of {outputs:,}."
+        )
+    y = checked_outputs(y, transform)
+    _, first, copies = np.unique(theta, axis=0, return_index=True, return_inverse=True)
+    for row, original in enumerate(first[copies]):
+        if row != original and np.array_equal(y[row], y[original]):
+            raise ValueError(
+                f"Rows {original} and {row} are one run repeated, with the same parameters and "
+                "outputs, which would make the error bars too small. Remove one."
+            )
+    return y

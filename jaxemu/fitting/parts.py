@@ -1,0 +1,93 @@
+"""Fitting models made of several parts, each with its own parameters, runs and alignment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxemu.core.checks import unknown_name
+from jaxemu.core.space import Parameters, Space
+from jaxemu.core.stored import Info
+from jaxemu.emulator.alignment import Alignment, Axis, locate
+from jaxemu.emulator.composite import Composite
+from jaxemu.emulator.emulator import Emulator
+from jaxemu.emulator.runs import checked_outputs
+from jaxemu.emulator.surface import Surface
+from jaxemu.fitting.fit import checked_design, fit
+from jaxemu.numerics.spline import Spline
+
+
+def combine(space: Space, parts: Sequence[Emulator | Composite]) -> Composite:
+    """One model from `parts` of one shape and transform, each on some of the parameters of `space`.
+
+    A part that depends on few parameters needs few runs, and a cheap part can have many.
+    """
+    if not parts or not all(isinstance(part, Emulator | Composite) for part in parts):
+        raise ValueError("Give a list of emulators, from `fit`, `fit_aligned` or `combine`.")
+    corners = space.corners()
+    surfaces: list[Surface] = []
+    points: list[np.ndarray] = []
+    for index, part in enumerate(parts):
+        _check_part(index, part, parts[0], dict(zip(space.names, corners.T, strict=True)))
+        surfaces += part.surfaces if isinstance(part, Composite) else [Surface.of([part])]
+        points += part.points if isinstance(part, Composite) else [np.zeros((1, 0))]
+    info = Info(parts=[part.info for part in parts])
+    first = parts[0]
+    return Composite(tuple(surfaces), tuple(points), space, first.shape, first.transform, info=info)
+
+
+def fit_aligned(
+    space: Space,
+    theta: Parameters,
+    y: Float[ArrayLike, "n *rows m"],
+    x: Float[ArrayLike, " m"],
+    transform: str | None = None,
+    *,
+    positions: Float[ArrayLike, " n"] | None = None,
+    **options: Any,
+) -> Composite:
+    """`jaxemu.fit` for outputs with a peak or wiggles that slide along their last axis.
+
+    Args:
+        x: The increasing coordinate of that axis. For a feature that stretches, give its logarithm.
+        positions: Where the feature lies in each run. By default cross-correlation finds that.
+        options: Those of `fit`, except `noise` and `baseline`, which belong to the unmoved grid.
+    """
+    theta, y, spline = checked_design(space, theta), checked_outputs(y, transform), Spline(x)
+    if y.ndim < 2 or (len(y), y.shape[-1]) != (len(theta), len(spline.nodes)) or y.shape[-1] < 4:
+        raise ValueError(
+            f"The outputs must have shape ({len(theta)}, ..., {len(spline.nodes)}): one for each "
+            f"run, with the four or more points of x last; got {y.shape}."
+        )
+    if unmoved := {"noise", "baseline"} & set(options):
+        raise ValueError(f"fit_aligned takes no {' or '.join(sorted(unmoved))}.")
+    curves = np.log(y) if transform == "log" else y
+    alignment = Alignment.fit(space, theta, locate(x, curves) if positions is None else positions)
+    anywhere = np.vstack([theta, space.corners()])
+    shifts = alignment.shift(dict(zip(space.names, anywhere.T, strict=True)))
+    if np.ptp(shifts) > np.ptp(spline.nodes):
+        raise ValueError("The feature moves by more than the range of x, so it cannot be aligned.")
+    axis = Axis(spline, alignment).covering(shifts)
+    nodes = axis.nodes(dict(zip(space.names, theta.T, strict=True)))
+    coefficients = spline.coefficients(curves)
+    aligned = np.array(
+        [c @ spline.matrix(own).T for c, own in zip(coefficients, nodes, strict=True)]
+    )
+    emulator = fit(space, theta, np.exp(aligned) if transform else aligned, transform, **options)
+    surface, points = Surface.of([emulator], columns=axis), spline.nodes[None]
+    return Composite((surface,), (points,), space, y.shape[1:], transform, info=emulator.info)
+
+
+def _check_part(index: int, part: Any, first: Any, corners: dict[str, np.ndarray]) -> None:
+    if (part.shape, part.transform) != (first.shape, first.transform):
+        raise ValueError(
+            f"Part {index} has shape {part.shape} and transform {part.transform!r}, but part 0 has "
+            f"{first.shape} and {first.transform!r}."
+        )
+    if unknown := [name for name in part.space.names if name not in corners]:
+        raise ValueError(f"Part {index}: {unknown_name(unknown[0], list(corners))}")
+    try:
+        part.space.stack({name: corners[name] for name in part.space.names})
+    except ValueError as error:
+        raise ValueError(f"Part {index} does not cover the domain: {error}") from None

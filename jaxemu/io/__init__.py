@@ -1,1 +1,0 @@
-"""Files: model archives and tables. Nothing here knows a model class."""

@@ -1,0 +1,1 @@
+"""Splines, quadrature, linear algebra, the optimiser and the sampler."""

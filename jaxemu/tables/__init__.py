@@ -1,0 +1,1 @@
+"""Users' files: tables in every format, and ranges."""

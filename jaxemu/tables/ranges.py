@@ -1,0 +1,86 @@
+"""Parameter ranges in TOML.
+
+    [parameters]
+    omega_m = [0.12, 0.155]
+    mass = { range = [1e12, 1e15], transform = "log", unit = "Msun" }
+
+    [fixed]
+    h = 0.7
+
+A file with nothing fixed may leave out the line `[parameters]`.
+"""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxemu.core.space import Range, Space
+
+_OPTIONS = {"transform": (str, int, float), "plus": (dict,), "unit": (str,), "hint": (str,)}
+
+
+class Ranges(NamedTuple):
+    space: Space
+    fixed: dict[str, float | str]
+
+
+def read_ranges(path: str | os.PathLike[str]) -> Ranges:
+    """The space that a TOML file describes, and the values that it holds fixed."""
+    if not Path(path).is_file():
+        raise ValueError(f"No file {path}.")
+    try:
+        return _parse(tomllib.loads(Path(path).read_text("utf-8-sig")))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Parameter ranges come in TOML.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not TOML: {error}. Write name = [low, high].") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _parse(document: dict[str, Any]) -> Ranges:
+    fixed = document.pop("fixed", {})
+    if "parameters" in document:
+        parameters = document.pop("parameters")
+        if document:
+            raise ValueError(f"{', '.join(document)} must stand under [parameters] or [fixed].")
+    else:
+        parameters = document
+    if not (isinstance(parameters, dict) and parameters and isinstance(fixed, dict)):
+        raise ValueError("give each parameter as name = [low, high], under [parameters].")
+    for name, value in fixed.items():
+        if name in parameters:
+            raise ValueError(f"{name} is both varied and fixed.")
+        if not (_is_number(value) or (isinstance(value, str) and value.strip("+-.0123456789e "))):
+            raise ValueError(
+                f"the fixed value of {name} must be a word, or a number without quotes; "
+                f"got {value!r}."
+            )
+    return Ranges(Space({name: _range(name, entry) for name, entry in parameters.items()}), fixed)
+
+
+def _range(name: str, entry: Any) -> Range:
+    options = dict(entry) if isinstance(entry, dict) else {"range": entry}
+    limits = options.pop("range", None) or [
+        options.pop(first) if first in options else options.pop(second, None)
+        for first, second in (("low", "min"), ("high", "max"))
+    ]
+    if not (isinstance(limits, list) and len(limits) == 2 and all(map(_is_number, limits))):
+        raise ValueError(
+            f"{name} = {entry!r} is not a range. Write {name} = [low, high], or move a value that "
+            "does not vary under [fixed]."
+        )
+    for key, value in options.items():
+        if key not in _OPTIONS:
+            raise ValueError(f"{name} has the unknown key {key!r}; known: {', '.join(_OPTIONS)}.")
+        if not isinstance(value, _OPTIONS[key]):
+            raise ValueError(f"{name} cannot have {key} = {value!r}.")
+    try:
+        return Range(*limits, **options)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Parameter {name}: {error}.") from None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -1,0 +1,244 @@
+"""Users' tables: CSV, whitespace text, ECSV, FITS, HDF5, .npz and .npy, with columns found by name.
+
+The format is told from the content, not from the file's name.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxemu.core.checks import respelt
+from jaxemu.tables.binary import Entry, entries, naming_failures
+from jaxemu.tables.column_names import label_rank
+from jaxemu.tables.text import TextColumns
+
+_MATRICES = ("theta", "params", "parameters", "design")
+_NAME_LISTS = ("names", "parameter_names", "param_names")
+
+
+class Table:
+    """Named arrays. In a text file they are the columns; elsewhere they may have any shape.
+
+    A matrix `theta` (or `params`) beside a list `names` (or `parameter_names`) also counts as one
+    column for each name. `expected` are names that help to find the header of a text file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], expected: Sequence[str] = ()) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise ValueError(
+                f"No file {path}." if not self.path.exists() else f"{path} is a folder."
+            )
+        self._text: TextColumns | None = None
+        self.listed: list[str] = []  # the file's own list of parameter names
+        found = entries(self.path)
+        if found is None:
+            found = self._text_entries(expected)
+        else:
+            found = self._matrix_columns(found) + found
+        self._entries = found
+        self._places: defaultdict[str, list[int]] = defaultdict(list)
+        for place, entry in enumerate(found):
+            self._places[_key(entry.name)].append(place)
+        self.names = list(dict.fromkeys(e.name for e in found if e.dtype.kind in "fiub"))
+
+    @property
+    def is_unnamed(self) -> bool:
+        """Whether the file is a bare array, such as text with no header."""
+        return len(self._entries) == 1 and not self._entries[0].name
+
+    @property
+    def has_row_names(self) -> bool:
+        """Whether the column "" is one that R wrote without a place in the header."""
+        return self._text is not None and self._text.header.has_row_names
+
+    @property
+    def remarks(self) -> str:
+        """What the file says beside its numbers: titles, comments and metadata."""
+        if self._text is not None:
+            return self._text.remarks
+        said = list(dict.fromkeys(entry.remarks for entry in self._entries))
+        notes = [name for name in self.word_columns if re.search("unit|meta", name.casefold())]
+        return "\n".join(said + [f"{name} = {' '.join(self.words(name))}" for name in notes])
+
+    @property
+    def word_columns(self) -> list[str]:
+        """The names of the columns that hold text."""
+        return [
+            entry.name
+            for entry in self._entries
+            if entry.dtype.kind in "SU" or "vlen" in (entry.dtype.metadata or {})
+        ]
+
+    def words(self, name: str) -> list[str]:
+        """One of the `word_columns`."""
+        if self._text is not None:
+            return self._text.words(self._place(name))
+        with naming_failures(self.path):
+            cells = np.ravel(self._entries[self._place(name)].load()).tolist()
+        return [(os.fsdecode(c) if isinstance(c, bytes) else str(c)).strip() for c in cells]
+
+    def glimpse(self, name: str) -> Float[np.ndarray, " some"]:
+        """A column's values, with NaN for other cells. Of a long text file, only the first ones."""
+        if self._text is None:
+            return self[name].ravel()
+        return self._text.glimpse(self._place(name))
+
+    def unit(self, name: str) -> str:
+        """The unit that the header or the metadata give apart from the name, if any."""
+        return self._entries[self._place(name)].unit
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entries[self._place(name)].shape
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._alike(name))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        entry = self._entries[self._place(name)]
+        if self._text is not None:
+            return entry.load()
+        if entry.dtype.kind not in "fiub":
+            raise ValueError(f"{self.path}: {entry.name} holds {entry.dtype}, not real numbers.")
+        with naming_failures(self.path):
+            return np.asarray(entry.load(), dtype=float)
+
+    def each(self, names: Sequence[str]) -> list[np.ndarray]:
+        """The named arrays, which must have one shape. A text file is read once for them all."""
+        places = [self._place(name) for name in names]
+        if len(set(places)) < len(places):
+            raise ValueError(f"{self.path} has one column for two of {', '.join(names)}.")
+        for name in names:
+            if self.shape(name) != self.shape(names[0]):
+                raise ValueError(
+                    f"{self.path}: {name} has shape {self.shape(name)}, "
+                    f"but {names[0]} has shape {self.shape(names[0])}."
+                )
+        if self._text is not None:
+            return list(self._text.read(places).T)
+        return [np.atleast_1d(self[name]) for name in names]
+
+    def columns(self, names: Sequence[str]) -> list[Float[np.ndarray, " n"]]:
+        """Like `each`, for arrays that must hold one number for each run."""
+        if len(self.shape(names[0])) > 1:
+            raise ValueError(f"{self.path}: {names[0]} must hold one number for each run.")
+        return self.each(names)
+
+    def design(self, names: Sequence[str]) -> Float[np.ndarray, "n d"]:
+        """The columns of the named parameters, side by side."""
+        return np.stack(self.columns(names), axis=1)
+
+    def labels(self, parameters: Sequence[str]) -> list[str]:
+        """The columns whose names say that they number or name the runs, the surest first."""
+        names = [*self._apart_from(parameters), *self.word_columns]
+        ranks = {name: rank for name in names if (rank := label_rank(name)) is not None}
+        columns = [name for name in ranks if len(self.shape(name)) == 1]
+        return sorted(columns, key=ranks.__getitem__)
+
+    def others(self, parameters: Sequence[str]) -> list[str]:
+        """The numeric arrays that are neither these parameters nor labels of the runs."""
+        names = self._apart_from([*parameters, *(_MATRICES if self.listed else ())])
+        return [name for name in names if label_rank(name) is None]
+
+    def _apart_from(self, names: Sequence[str]) -> list[str]:
+        taken = {self._entries[place].name for name in names for place in self._alike(name)}
+        return [name for name in self.names if name not in taken]
+
+    def _alike(self, name: str) -> list[int]:
+        places = self._places.get(_key(name), [])
+        return [place for place in places if not _are_rivals(name, self._entries[place].name)]
+
+    def _place(self, name: str) -> int:
+        alike = self._alike(name)
+        places = [i for i in alike if self._entries[i].name == name] or alike
+        if not places:
+            raise ValueError(self._missing(name))
+        if len(places) > 1 and _key(name) not in map(_key, self.listed):
+            raise ValueError(f"{self.path} has {len(places)} columns called {name}.")
+        return places[0]
+
+    def _missing(self, name: str) -> str:
+        if self.is_unnamed:
+            return f"{self.path} has no header that names its columns, and {name} is needed."
+        known = [entry.name for entry in self._entries]
+        alike = [other for other in known if other.casefold() == name.casefold()]
+        nearest = alike[0] if alike else respelt(name, known)
+        advice = f" If {nearest!r} is the same quantity, rename it." if nearest else ""
+        return f"{self.path} has no column {name!r}.{advice} It has {listing(known)}."
+
+    def _text_entries(self, expected: Sequence[str]) -> list[Entry]:
+        text = self._text = TextColumns(self.path, expected)
+        header = text.header
+        if header.names is None:
+            return [Entry("", (), np.dtype(float), lambda: _vector(text.read(range(header.width))))]
+        units = header.units or [""] * header.width
+        kinds = [np.dtype(float if text.is_numeric(i) else str) for i in range(header.width)]
+        return [
+            Entry(name, (-1,), kinds[i], _reader(text, i), units[i])
+            for i, name in enumerate(header.names)
+        ]
+
+    def _matrix_columns(self, found: list[Entry]) -> list[Entry]:
+        by_name = {entry.name.casefold(): entry for entry in found}
+        names = next((by_name[key] for key in _NAME_LISTS if key in by_name), None)
+        keys = (key + suffix for suffix in ("", "_train") for key in _MATRICES)
+        matrix = next((by_name[key] for key in keys if key in by_name), None)
+        if names is None or matrix is None or len(matrix.shape) != 2:
+            return []
+        if matrix.shape[1:] != names.shape:
+            raise ValueError(
+                f"{self.path}: {matrix.name} has shape {matrix.shape}, not one column for each "
+                f"of the {np.prod(names.shape, dtype=int)} in {names.name}."
+            )
+        with naming_failures(self.path):
+            self.listed = [n.decode() if isinstance(n, bytes) else str(n) for n in names.load()]
+            values = matrix.load()
+        return [
+            Entry(name, matrix.shape[:1], matrix.dtype, column.view)
+            for name, column in zip(self.listed, values.T, strict=True)
+        ]
+
+
+def read_design(path: str | os.PathLike[str], names: Sequence[str]) -> Float[np.ndarray, "n d"]:
+    """The named columns of a table, in the order of `names`. Letter case does not matter."""
+    return Table(path, names).design(names)
+
+
+def read_output(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarray]:
+    """What one run wrote: a bare array, or its numeric arrays or columns by name."""
+    table = Table(path)
+    if table.is_unnamed:
+        return table[""]
+    names = [name for name in table.names if name or not table.has_row_names]
+    if not names:
+        raise ValueError(f"{path} holds no numbers.")
+    if all(table.shape(name) == (-1,) for name in names):
+        return dict(zip(names, table.each(names), strict=True))
+    return {name: table[name] for name in names}
+
+
+def listing(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _are_rivals(one: str, other: str) -> bool:
+    """Letter case is ignored, except that Omega_x and omega_x are different quantities."""
+    return {one[:5], other[:5]} == {"Omega", "omega"}
+
+
+def _reader(text: TextColumns, place: int) -> Callable[[], np.ndarray]:
+    return lambda: text.read([place])[:, 0]
+
+
+def _vector(matrix: np.ndarray) -> np.ndarray:
+    """One row or one column of text is a vector."""
+    return matrix.ravel() if 1 in matrix.shape else matrix
