@@ -9,6 +9,8 @@ _HOMES = {
     "refit": "fitting.fit",
     "combine": "fitting.parts",
     "fit_aligned": "fitting.parts",
+    "Model": "core.model",
+    "from_function": "core.function",
     "Emulator": "emulator.emulator",
     "Prediction": "core.prediction",
     "fit_covariance": "covariance",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -12,15 +13,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from jaxemu._jax.tracing import float_type, on_cpu
-from jaxemu.core.checks import as_floats
-from jaxemu.core.model import needs_float64
+from jaxemu.core.function import as_model
+from jaxemu.core.model import Model
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.core.space import Parameters
 
 # The size of one block of results, for each device
 CPU_BYTES = 2**23
 ACCELERATOR_BYTES = 2**29
-_CHECKED_ROWS = 2**16
+CHECKED_ROWS = 2**16  # checks copy their input, so they take this many rows at a time
 _ROWS = PartitionSpec("rows")
 
 
@@ -45,7 +46,7 @@ def predict(model: Any, theta: Parameters, *, out: Any = None, progress: bool = 
 def stream(model: Any, theta: Parameters, *, progress: bool = True) -> Iterator[np.ndarray]:
     """The results for consecutive blocks of rows, each block shared among all devices.
 
-    `model` is an emulator, `pk.at(k, z)`, or any JAX function from (rows, d) to one array with
+    `model` is a `Model`, or any JAX function from (rows, d) to one array with
     those rows. If it has a `space`, every row is checked before any is computed. Under
     `jax.distributed`, each process passes the same rows and receives all the results.
     """
@@ -53,29 +54,37 @@ def stream(model: Any, theta: Parameters, *, progress: bool = True) -> Iterator[
 
 
 def _checked_rows(model: Any, theta: Any) -> Float[np.ndarray, "n d"]:
-    stack = getattr(model, "stack", None) or getattr(getattr(model, "space", None), "stack", None)
+    stack = as_model(model).stack
     if not (isinstance(theta, np.ndarray) and theta.dtype.kind == "f"):  # spare a large copy
-        theta = np.asarray(stack(theta) if stack else as_floats(theta, "Parameters"))
+        theta = np.asarray(stack(theta))
     if theta.ndim != 2:
         raise ValueError(f"Parameters must have shape (rows, d); got {theta.shape}.")
-    for start in range(0, len(theta), _CHECKED_ROWS):
-        try:
-            if stack:
-                stack(theta[start : start + _CHECKED_ROWS])
-        except ValueError as error:
-            raise ValueError(f"Counting from row {start}: {error}" if start else error) from None
+    for start in range(0, len(theta), CHECKED_ROWS):
+        with counting_from(start):
+            stack(theta[start : start + CHECKED_ROWS])
     return theta
 
 
+@contextmanager
+def counting_from(start: int) -> Iterator[None]:
+    """Say in an error that its row number counts from `start`."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Counting from row {start}: {error}" if start else error) from None
+
+
 def _result_shape(model: Any, rows: np.ndarray) -> tuple[int, ...]:
-    if hasattr(model, "shape"):
+    if isinstance(model, Model):
         return model.shape
     return jax.eval_shape(model, jax.ShapeDtypeStruct((1, rows.shape[1]), float_type())).shape[1:]
 
 
 def _blocks(model: Any, rows: np.ndarray, show: bool) -> Iterator[np.ndarray]:
     sharding, compute = _sharded(model)
-    callers, wide = float_type(), jax.enable_x64.value or needs_float64(model)
+    callers = float_type()
+    space = as_model(model).space
+    wide = jax.enable_x64.value or (space is not None and space.needs_float64)
     size = _block_rows(len(rows), math.prod(_result_shape(model, rows)), sharding.num_devices)
 
     def launch(start: int) -> Array:

@@ -9,7 +9,7 @@ import pyccl
 from jaxtyping import ArrayLike, Float
 
 from jaxemu.adapters.camb_settings import camb_feedback, camb_physics
-from jaxemu.adapters.spectra import Source, is_cold, require_total, spectrum, to_own_contrast
+from jaxemu.adapters.spectra import Source, require_total, spectrum, to_own_contrast
 from jaxemu.adapters.translation import (
     EQUAL_MASSES,
     Translator,
@@ -65,7 +65,7 @@ class JaxemuPk(pyccl.EmulatorPk):
         pk = spectrum(model, gravity_only or linear)
         if matter == "total":
             require_total(pk, "pyccl", _COLD_ADVICE)
-        elif matter != "cold" or not is_cold(pk):
+        elif matter != "cold" or not pk.is_cold:
             raise ValueError(f'matter is {matter!r}; give "total", or "cold" with a cold spectrum.')
         translator = Translator(pk, _NAMES, ignore)
         self._translator = translator.for_linear() if linear else translator

@@ -17,7 +17,7 @@ from jaxtyping import Float
 from jaxemu._jax.tracing import ForkedError
 from jaxemu.adapters.class_settings import NEUTRINO_NAMES, standard_names, with_standard_neutrinos
 from jaxemu.adapters.cobaya_names import DERIVED, NAMES, settings_beside, spare_transfers
-from jaxemu.adapters.spectra import is_cold, spectrum, to_own_contrast, warn_of_tails
+from jaxemu.adapters.spectra import spectrum, to_own_contrast, warn_of_tails
 from jaxemu.adapters.translation import Translator, Unsupported, meaning
 
 K_MIN = 1e-5
@@ -50,7 +50,7 @@ class JaxemuPk(Theory):
                 raise ValueError('Set the option `model`, for example to "mira-titan".')
             self._pk = spectrum(self.model, self.gravity_only)
         self._translator = Translator(self._pk, NAMES, self.ignore or ())
-        self._pair = ("delta_nonu" if is_cold(self._pk) else "delta_tot",) * 2
+        self._pair = ("delta_nonu" if self._pk.is_cold else "delta_tot",) * 2
         self._listed = str_to_list(getattr(self, "provides", None) or [])
         self._z, self._k_max, self._interpolated = np.empty(0), _WIGGLES[1], False
         self._nonlinear: set[bool] = set()

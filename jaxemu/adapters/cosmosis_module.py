@@ -12,7 +12,7 @@ from cosmosis.runtime import logs
 from jaxtyping import Float
 
 from jaxemu.adapters.cosmosis_settings import boltzmann_settings
-from jaxemu.adapters.spectra import is_cold, spectrum, to_own_contrast, warn_of_tails
+from jaxemu.adapters.spectra import spectrum, to_own_contrast, warn_of_tails
 from jaxemu.adapters.translation import EQUAL_MASSES, Translator, Unsupported, joined
 from jaxemu.cosmo.power.spectrum import FEEDBACK
 
@@ -89,7 +89,7 @@ def setup(block: DataBlock) -> Config:
     linear = options.get_bool("linear", pk.has_linear)
     pk.at(k_h[[0, -1]], z[[0, -1]], linear=linear)  # refuses now what would reject every point
     warn_of_tails(pk, k_h[-1], z[-1], "h/Mpc")
-    prefix = "cdm_baryon_power" if is_cold(pk) else "matter_power"
+    prefix = "cdm_baryon_power" if pk.is_cold else "matter_power"
     sections = {f"{prefix}_nl": False} | ({f"{prefix}_lin": True} if linear else {})
     translator = Translator(pk, _NAMES, ignore, str.lower)
     settings = boltzmann_settings(block)

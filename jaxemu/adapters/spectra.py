@@ -5,7 +5,7 @@ import warnings
 from functools import cache
 from typing import Any
 
-from jaxemu.cosmo.power.spectrum import PowerSpectrum
+from jaxemu.cosmo.power.spectrum import PowerSpectrum, require_spectrum
 from jaxemu.loading import SHIPPED, load
 
 Source = PowerSpectrum | str | os.PathLike[str]
@@ -15,22 +15,13 @@ def spectrum(source: Source, gravity_only: bool = False) -> PowerSpectrum:
     """A model, a shipped name or a file as a spectrum with tails, which every host asks for."""
     if isinstance(source, str) and source in (path.stem for path in SHIPPED.glob("*.npz")):
         return _shipped(source, gravity_only)
-    pk = load(source) if isinstance(source, str | os.PathLike) else source
-    if not isinstance(pk, PowerSpectrum):
-        raise ValueError(
-            f"Give a PowerSpectrum, its file or a shipped model's name; got a {type(pk).__name__}."
-        )
+    pk = require_spectrum(load(source) if isinstance(source, str | os.PathLike) else source)
     return (pk.gravity_only() if gravity_only else pk).extended()
-
-
-def is_cold(pk: PowerSpectrum) -> bool:
-    """Whether this is the spectrum of dark matter and baryons, without the neutrinos."""
-    return pk.info.get("matter") == "cold"
 
 
 def require_total(pk: PowerSpectrum, host: str, advice: str = "") -> None:
     """Raise ValueError for a spectrum of cold matter, which `host` would take for all matter."""
-    if is_cold(pk):
+    if pk.is_cold:
         raise ValueError(
             f"This is the spectrum of cold matter, without the neutrinos, but {host} would take it "
             f'for that of all matter. Use a total spectrum, such as "mira-titan". {advice}'.strip()
@@ -42,7 +33,7 @@ def to_own_contrast(pk: PowerSpectrum, theta: Any) -> float:
 
     Boltzmann codes give that one. `mira-titan-cb` divides by the mean density of all matter.
     """
-    if not (is_cold(pk) and pk.info.get("mean_density") == "total"):
+    if not (pk.is_cold and pk.info.get("mean_density") == "total"):
         return 1.0
     return float(1 - pk.parameters.values(theta)["f_nu"]) ** -2
 

@@ -1,7 +1,7 @@
 """How each output depends on each parameter (Heitmann et al. 2009, Sec. 2.3).
 
-`model` is any function from parameters of shape (n, d) to outputs of shape (n, *shape), such as
-an emulator or `pk.at(k, z)`. If it has no `.space`, pass one.
+`model` is a `Model`, or any function from parameters of shape (n, d) to outputs of shape
+(n, *shape) with a `space` beside it.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,11 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.core.checks import require_integer
+from jaxemu.core.function import as_model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.design.generation import sobol
 
-Model = Callable[[Any], Any]
+Function = Callable[[Any], Any]
 
 _BLOCK = 256
 
@@ -39,12 +40,13 @@ class SobolIndices(NamedTuple):
 
 
 def sweeps(
-    model: Model, space: Space | None = None, *, at: Parameters | None = None, points: int = 7
+    model: Function, space: Space | None = None, *, at: Parameters | None = None, points: int = 7
 ) -> Sweeps:
     """One-at-a-time sweeps about `at`, by default the middle of the domain (Figure 10)."""
-    space = _space_of(model, space)
+    space = space_of(model, space)
     require_integer("points", points, 2, 10_000)
-    centre, d = _point(space, at), len(space.names)
+    centre = _point(model, space, at)
+    d = len(space.names)
     swept = np.eye(d, dtype=bool)[:, None]
     theta = space.from_unit(
         np.where(swept, np.linspace(0, 1, points)[:, None], space.to_unit(centre))
@@ -55,7 +57,7 @@ def sweeps(
 
 
 def derivatives(
-    model: Model, space: Space | None = None, *, at: Parameters | None = None, log: bool = False
+    model: Function, space: Space | None = None, *, at: Parameters | None = None, log: bool = False
 ) -> Float[np.ndarray, "d *shape"]:
     """The exact derivative of each output, or with `log` of its logarithm, by each parameter."""
 
@@ -63,12 +65,12 @@ def derivatives(
         y = model(theta[None])[0]
         return jnp.log(y) if log else y
 
-    centre = jnp.asarray(_point(_space_of(model, space), at))
+    centre = jnp.asarray(_point(model, space_of(model, space), at))
     return np.moveaxis(np.asarray(jax.jit(jax.jacfwd(output))(centre), dtype=float), -1, 0)
 
 
 def sobol_indices(
-    model: Model, space: Space | None = None, *, n: int = 4096, log: bool = False, seed: int = 0
+    model: Function, space: Space | None = None, *, n: int = 4096, log: bool = False, seed: int = 0
 ) -> SobolIndices:
     """First-order and total indices of each output, or with `log` of its logarithm.
 
@@ -76,7 +78,7 @@ def sobol_indices(
     Parameters are uniform on the scale of their transforms, and for a range with `plus` the
     index is that of the limited sum. An output that does not vary has indices of zero.
     """
-    space = _space_of(model, space)
+    space = space_of(model, space)
     require_integer("n", n, 16, 2**22)
     d = len(space.names)
 
@@ -103,17 +105,18 @@ def sobol_indices(
     return SobolIndices(first / variance, total / variance)
 
 
-def _space_of(model: Model, space: Space | None) -> Space:
-    found = space or getattr(model, "space", None)
+def space_of(model: Function, space: Space | None) -> Space:
+    found = space or as_model(model).space
     if not isinstance(found, Space):
         raise ValueError("The model has no .space: pass a jaxemu.Space beside it.")
     return found
 
 
-def _point(space: Space, at: Parameters | None) -> Float[np.ndarray, " d"]:
+def _point(model: Function, space: Space, at: Parameters | None) -> Float[np.ndarray, " d"]:
     if at is None:
         return space.from_unit(np.full(len(space.names), 0.5))
-    theta = np.asarray(space.stack(at), dtype=float)
+    own = as_model(model, space)
+    theta = np.asarray(space.stack(own.stack(at) if own.space.names == space.names else at), float)
     if theta.ndim != 1:
         raise ValueError(f"`at` must be one point; got shape {theta.shape}.")
     return theta

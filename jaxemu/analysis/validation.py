@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jaxemu.core.checks import require_integer
+from jaxemu.core.model import Fitted, Model, require_engine, require_model
 from jaxemu.core.prediction import Prediction
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.core.space import Parameters
+from jaxemu.core.stored import nodes_in
 from jaxemu.emulator.emulator import Emulator, prediction_from_weights
 from jaxemu.emulator.layer import Layer
 from jaxemu.emulator.runs import (
@@ -102,26 +103,27 @@ class Expectation(NamedTuple):
     unexplained: float
 
 
-def over_domain(model: Any) -> Expectation:
-    """The rms of the error bars over the domain, which holds also where there are no runs.
-
-    `model` is an emulator, or a power spectrum on a grid, `pk.at(k, z)`.
-    """
-    points = probes_of(model.space)[: max(32, _PROBED_VALUES // np.prod(model.shape, dtype=int))]
+def over_domain(model: Model) -> Expectation:
+    """The rms of the error bars over the domain, which holds also where there are no runs."""
+    points = probes_of(require_model(model).space)[
+        : max(32, _PROBED_VALUES // np.prod(model.shape, dtype=int))
+    ]
     prediction = model.predict(points)
     mean, std = _mean_and_std(prediction)
-    known = mean if getattr(model, "runs", None) is None else model.y
-    found = _compare("", points, mean, mean + std, std, known, prediction.relative)
+    found = _compare(
+        "", points, mean, mean + std, std, _training_outputs(model, mean), prediction.relative
+    )
     return Expectation(found.rms, found.relative, found.unexplained)
 
 
-def leave_one_out(emulator: Emulator) -> Validation:
+def leave_one_out(emulator: Fitted) -> Validation:
     """Predict each training run from the others; see `Emulator.leave_one_out`.
 
     It is instant. It measures the error where the runs are, and cannot check the error bars
     independently, since they were scaled to these very errors.
     """
-    return _on_runs("leave-one-out", emulator, *_mean_and_std(_checked(emulator).leave_one_out()))
+    engine = require_engine(emulator, "Leave-one-out")
+    return _on_runs("leave-one-out", engine, *_mean_and_std(engine.leave_one_out()))
 
 
 def k_fold(
@@ -133,7 +135,8 @@ def k_fold(
     same parameters is held out too. The new fits optimise their hyperparameters and have fewer
     runs, so they err on the high side.
     """
-    y, theta = _checked(emulator).y, emulator.theta
+    emulator = require_engine(emulator, "Validation by folds")
+    y, theta = emulator.y, emulator.theta
     require_integer("folds", folds, 2, len(y))
     fold_of = folds_of(hold_outs(emulator.space.to_unit(theta)), folds, seed)
     groups = [(fold_of == fold).any(0) for fold in range(fold_of.max() + 1)]
@@ -154,22 +157,22 @@ def k_fold(
     return _on_runs(f"{folds}-fold", emulator, mean, _with_known_noise(emulator, mean, std))
 
 
-def on_test_set(model: Any, theta: Parameters, y: ArrayLike, noise: ArrayLike = 0.0) -> Validation:
+def on_test_set(
+    model: Model, theta: Parameters, y: ArrayLike, noise: ArrayLike = 0.0
+) -> Validation:
     """Predict runs that played no part in the fit. `noise` is theirs, given as to `fit`.
 
-    `model` is an emulator, or a power spectrum on the runs' grid, `pk.at(k, z)`. Training runs
+    For a power spectrum, `model` is `pk.at(k, z)` on the runs' grid. Training runs
     among the tests are left out, and a set that is mostly training runs is refused. A baseline's
     run at a test's parameters is held out of the baseline.
     """
-    if not hasattr(model, "shape"):
-        _checked(model)
-    rows = np.atleast_2d(np.asarray(model.space.stack(theta), dtype=float))
+    rows = np.atleast_2d(np.asarray(require_model(model).stack(theta), dtype=float))
     if rows.ndim != 2 or not len(rows):
         raise ValueError(f"A test set has one row for each run; got shape {rows.shape}.")
-    prediction = _unseen(model, rows) if isinstance(model, Emulator) else model.predict(rows)
+    prediction = model.predict(rows) if model.engine is None else _unseen(model.engine, rows)
     log = prediction.relative
     truth = checked_outputs(y, "log" if log else None, (len(rows), *model.shape))
-    known = truth if getattr(model, "runs", None) is None else model.y
+    known = _training_outputs(model, truth)
     mean, std = _mean_and_std(prediction)
     scatter = checked_noise(noise, truth, None)
     scatter = np.zeros_like(truth) if scatter is None else scatter
@@ -180,14 +183,20 @@ def on_test_set(model: Any, theta: Parameters, y: ArrayLike, noise: ArrayLike = 
     return dataclasses.replace(found, dropped=int((~new).sum()))
 
 
-def _new_runs(model: Any, rows: Float[np.ndarray, "n d"]) -> Bool[np.ndarray, " n"]:
+def _training_outputs(model: Model, otherwise: np.ndarray) -> np.ndarray:
+    engine = model.engine
+    return otherwise if engine is None or engine.runs is None else engine.y
+
+
+def _new_runs(model: Model, rows: Float[np.ndarray, "n d"]) -> Bool[np.ndarray, " n"]:
     """Which rows the model was not fitted to, or a ValueError if most of them were."""
-    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Layer))
-    layers = [part for part in parts if isinstance(part, Layer)]
+    # A baseline's runs do not count, since `_unseen` holds them out.
+    layers = nodes_in(model, Layer) if model.engine is None else model.engine.layers[:1]
     # A part in fewer parameters may well have met a new run's values of those.
     most = max((len(layer.space.names) for layer in layers), default=0)
-    columns, seen = dict(zip(model.space.names, rows.T, strict=True)), np.zeros(len(rows), bool)
-    for layer in layers[:1] if isinstance(model, Emulator) else layers:
+    columns = dict(zip(model.space.names, rows.T, strict=True))
+    seen = np.zeros(len(rows), bool)
+    for layer in layers:
         names = layer.space.names
         if len(names) == most and set(names) <= set(columns):
             seen |= runs_at(layer, np.column_stack([columns[name] for name in names])) != NEVER
@@ -218,7 +227,9 @@ def suspect_runs(emulator: Emulator) -> Int[np.ndarray, " suspects"]:
     much, since no other run teaches what it does. So the limit is 50 error bars for a run that
     leave-one-out misses by under half as much as the new fit.
     """
-    left_out, n = _each_alone(_checked(emulator)), len(emulator.theta)
+    emulator = require_engine(emulator, "The search for wrong runs")
+    left_out = _each_alone(emulator)
+    n = len(emulator.theta)
     misses = _worst_misses(left_out, left_out, 1.0)
     if n < FEWEST_TO_SUSPECT or (n > _MANY_RUNS and misses.max() < _QUIET_MISS):
         return np.zeros(0, dtype=int)
@@ -265,15 +276,6 @@ def _on_runs(method: str, emulator: Emulator, mean: np.ndarray, std: np.ndarray)
     """A validation on the training runs."""
     y = emulator.y
     return _compare(method, emulator.theta, y, mean, std, y, emulator.transform == "log")
-
-
-def _checked(emulator: Emulator) -> Emulator:
-    if not isinstance(emulator, Emulator):
-        raise ValueError(
-            f"Validation takes an Emulator, not a {type(emulator).__name__}. For a power spectrum "
-            "pass pk.emulator; for a covariance use jaxemu.covariance.score."
-        )
-    return emulator
 
 
 def _compare(

@@ -11,7 +11,7 @@ import typer
 if TYPE_CHECKING:
     import numpy as np
 
-    from jaxemu.core.model import Model
+    from jaxemu.core.model import Fitted
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
@@ -65,7 +65,7 @@ def check_output(path: Path, overwrite: bool) -> None:
         raise ValueError(f"{path} cannot be written: {folder} is not a folder that you may write.")
 
 
-def save_model(model: "Model", out: Path, overwrite: bool) -> None:
+def save_model(model: "Fitted", out: Path, overwrite: bool) -> None:
     """Save a finished fit; if `out` cannot take it after all, the error says where it is."""
     from jaxemu.core.rescue import save_or_rescue
 

@@ -1,63 +1,68 @@
 """For `jaxemu predict`: the points, what to compute at each, and the rows that result."""
 
+import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import singledispatch
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from jaxemu.batch import stream
+from jaxemu.batch import CHECKED_ROWS, counting_from, stream
 from jaxemu.cli.common import parse_axis, parse_pairs
 from jaxemu.cli.record import Record
+from jaxemu.core.model import Model
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.cosmo.power.function import PowerFunction
-from jaxemu.cosmo.power.grid import own_grid
 from jaxemu.tables.read import Table, listing
 from jaxemu.tables.write import Block, Headings
 
-_CHECKED_ROWS = 2**17  # checks and conversions copy their input, so they take this many at a time
 _NAMES = "output_names"
 
 
-class Target(NamedTuple):
-    """`function` maps parameters (n, d) to an array (n, len(names), *shape).
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    """What to compute at each point, and how to label it."""
 
-    `axes` are the known coordinates of that shape, and `places` says which axis each is on.
-    """
+    model: Model
+    names: list[str]  # of the value and, if it is wanted, of its error
+    axes: dict[str, np.ndarray]  # the known coordinates of the model's shape
+    places: dict[int, str]  # the coordinate on each axis, counted from the last, which is -1
+    headings: Headings
+    held: Mapping[str, Any]  # values that every training run had, which the model does not check
 
-    function: Callable[[Any], Any]
-    stack: Callable[[Any], Any]
-    names: list[str]
-    axes: dict[str, np.ndarray]
-    places: dict[int, str]  # counted from the last axis, which is -1
+    def __call__(self, theta: Float[Any, "n d"]) -> Float[Array, "n names *shape"]:
+        if len(self.names) == 1:
+            return self.model(theta)[:, None]
+        prediction = self.model.predict(theta)
+        return jnp.stack([prediction.mean, prediction.std], axis=1)
 
 
+@singledispatch
 def target_of(
     model: Any, k: str | None, z: str | None, units: str | None, linear: bool, errors: bool
 ) -> Target:
-    stack = model.space.stack
-    name = "covariance" if hasattr(model, "cholesky") else "output"  # its class is slow to import
-    if isinstance(model, PowerFunction):
-        units = units or "1/Mpc"
-        axes = _axes(model, k, z, units)
-        name, model = "linear" if linear else "power", model.at(axes["k"], axes["z"], units, linear)
-        stack = model.stack
-        places = {-2: "z", -1: "k"}
-    elif k or z or units or linear:
+    if k or z or units or linear:
         raise ValueError("--k, --z, --units and --linear need a power spectrum; this is not one.")
-    else:
-        name, axes, places = _as_fitted(model, name)
+    name, axes, places = _as_fitted(model, model.output_name)
+    names = [name, "std"] if errors else [name]
+    target = Target(model, names, axes, places, {}, Record.of(model.info).fixed)
+    return dataclasses.replace(target, headings=_headings(model, target))
 
-    def function(theta: Any) -> Any:
-        if not errors:
-            return model(theta)[:, None]
-        prediction = model.predict(theta)
-        return jnp.stack([prediction.mean, prediction.std], axis=1)
 
-    return Target(function, stack, [name, "std"][: 1 + errors], axes, places)
+@target_of.register
+def _of_spectrum(
+    pk: PowerFunction, k: str | None, z: str | None, units: str | None, linear: bool, errors: bool
+) -> Target:
+    units = units or "1/Mpc"
+    axes = _axes(pk, k, z, units)
+    model = pk.at(axes["k"], axes["z"], units, linear)
+    name = "linear" if linear else model.output_name
+    return Target(model, [name, "std"] if errors else [name], axes, {-2: "z", -1: "k"}, {}, {})
 
 
 def _as_fitted(model: Any, name: str) -> tuple[str, dict[str, np.ndarray], dict[int, str]]:
@@ -81,9 +86,9 @@ def _as_fitted(model: Any, name: str) -> tuple[str, dict[str, np.ndarray], dict[
     return name, axes, places
 
 
-def headings_of(model: Any, target: Target) -> Headings:
+def _headings(model: Any, target: Target) -> Headings:
     """A text table's names for outputs that the fit knew: mass and mass_std, or y[x=0.1]."""
-    if isinstance(model, PowerFunction) or not target.places:
+    if not target.places:
         return {}
     outputs = target.axes[_NAMES].tolist() if _NAMES in target.axes else target.names[:1]
     steps = []
@@ -102,7 +107,7 @@ def headings_of(model: Any, target: Target) -> Headings:
 def _axes(model: Any, k: str | None, z: str | None, units: str) -> dict[str, np.ndarray]:
     if k is None and units != model.units:
         raise ValueError(f"This model's own k is in {model.units}. Give --k, or those --units.")
-    own_k, own_z = own_grid(model)
+    own_k, own_z = model.own_grid
     return {
         "z": own_z[0] if z is None else parse_axis(z, "--z"),
         "k": own_k if k is None else parse_axis(k, "--k", logarithmic=True),
@@ -112,19 +117,19 @@ def _axes(model: Any, k: str | None, z: str | None, units: str) -> dict[str, np.
 class Points:
     """Columns from a table, and values from the command line that hold in every row."""
 
-    def __init__(self, model: Any, pairs: Sequence[str], path: Path | None) -> None:
+    def __init__(self, model: Any, target: Target, pairs: Sequence[str], path: Path | None) -> None:
         self.constants = {n: _number(n, v) for n, v in parse_pairs(pairs, "NAME=VALUE").items()}
         self.columns: dict[str, np.ndarray] = {}
         self.labels: dict[str, np.ndarray] = {}
         self.count = 1
         if path is not None:
-            self._read(Table(path, model.space.names), model)
+            self._read(Table(path, model.space.names), model, target)
         elif not self.constants:
             raise ValueError(f"Give NAME=VALUE for {', '.join(model.space.names)}, or a --table.")
         if twice := [name for name in self.columns if name in self.constants]:
             raise ValueError(f"{twice[0]} is both in {path} and on the command line.")
 
-    def _read(self, table: Table, model: Any) -> None:
+    def _read(self, table: Table, model: Any, target: Target) -> None:
         """Columns that the model does not know are kept, for it to convert or refuse."""
         known = model.space.names
         names = [name for name in known if name in table] or list(known[:1])
@@ -132,7 +137,7 @@ class Points:
         others = [name for name in table.others(known) if table.shape(name) == rows]
         # While a parameter is left to its default, any other column might be meant for it.
         complete = all(name in table or name in self.constants for name in known)
-        passed_over = _passed_over(table, others, model) if complete else set()
+        passed_over = _passed_over(table, others, model, target) if complete else set()
         names += [name for name in others if name not in passed_over]
         label = next((name for name in table.labels(known) if name in table.names), None)
         names += [label] if label is not None and table.shape(label) == rows else []
@@ -146,21 +151,17 @@ class Points:
 
     def pieces(self, target: Target) -> Iterator[tuple[int, np.ndarray]]:
         """The first row of each piece, and its parameters as the model takes them."""
-        for start in range(0, self.count, _CHECKED_ROWS):
-            piece = {name: c[start : start + _CHECKED_ROWS] for name, c in self.columns.items()}
-            try:
-                theta = target.stack(piece | self.constants)
-            except ValueError as error:
-                where = f"Counting from row {start}: " if start else ""
-                raise ValueError(f"{where}{error}") from None
+        for start in range(0, self.count, CHECKED_ROWS):
+            piece = {name: c[start : start + CHECKED_ROWS] for name, c in self.columns.items()}
+            with counting_from(start):
+                theta = target.model.stack(piece | self.constants)
             yield start, np.atleast_2d(theta)
 
 
-def _passed_over(table: Table, others: list[str], model: Any) -> set[str]:
+def _passed_over(table: Table, others: list[str], model: Any, target: Target) -> set[str]:
     """The columns that stood beside the parameters in the fit, and play no part in the model."""
     record = Record.of(model.info)
-    fixed = {} if isinstance(model, PowerFunction) else record.fixed  # a spectrum checks its own
-    values = record.unused | fixed
+    values = {**record.unused, **target.held}
     own = set(others) - set(table.others([*values, *record.outputs]))
     for name, value in values.items():
         if not isinstance(value, int | float) or name not in table:
@@ -177,7 +178,7 @@ def _passed_over(table: Table, others: list[str], model: Any) -> set[str]:
 def at_one_point(target: Target, points: Points) -> Block:
     """One row for each output, beside its place."""
     ((_, theta),) = points.pieces(target)
-    (values,) = np.asarray(target.function(theta))
+    (values,) = np.asarray(target(theta))
     count = max(values.ndim - 1, len(target.places))  # a single k or z is no axis of the values
     axes = {}
     for axis in range(-count, 0):
@@ -198,7 +199,7 @@ def at_each_row(target: Target, points: Points, progress: bool) -> Iterator[Bloc
     names = [f"{name}_predicted" if name in given else name for name in target.names]
     with progress_bar("Predicting", points.count, progress) as advance:
         for start, theta in points.pieces(target):
-            for block in stream(target.function, theta, progress=False):
+            for block in stream(target, theta, progress=False):
                 rows = slice(start, start + len(block))
                 results = dict(zip(names, block.swapaxes(0, 1), strict=True))
                 yield {name: column[rows] for name, column in given.items()} | results

@@ -1,7 +1,8 @@
 """For `jaxemu validate --test`: runs read as the model's training runs were, and checked."""
 
+from functools import singledispatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,22 +31,39 @@ def read_test_set(
     data = read_data(source, design, Ranges(model.space, record.fixed))
     as_fitted = Selection(**record.selection) if record.selection else Selection([])
     selection = as_fitted._replace(outputs=_outputs(data, patterns, record.outputs))
-    if not isinstance(model, PowerSpectrum):
-        if k or z or units:
-            raise ValueError("--k, --z and --units need a power spectrum; this is not one.")
-        _require_training_grid(data, selection.outputs, record)
-        return (data.theta, selection.of(data)), noise and selection.noise(data, noise)
-
-    selection = selection._replace(k=k or selection.k or "k", z=z or selection.z or "z")
-    if record.coordinate_option != "none":
-        selection.require_one_grid(data)
-    if (stated := selection.units(data, units)) not in (None, model.units):
-        raise ValueError(
-            f"The runs in {source} have k in {stated}, but the model was fitted in {model.units}. "
-            "Convert their k and P."
-        )
-    runs = data.theta, *selection.axes(data), selection.of(data)
+    runs, selection = _runs(model, data, selection, _Grid(k, z, units))
     return runs, noise and selection.noise(data, noise)
+
+
+class _Grid(NamedTuple):
+    """The options that describe the files of a spectrum's test runs."""
+
+    k: str | None
+    z: str | None
+    units: str | None
+
+
+@singledispatch
+def _runs(model: Any, data: Data, selection: Selection, grid: _Grid) -> tuple[Any, Selection]:
+    if any(grid):
+        raise ValueError("--k, --z and --units need a power spectrum; this is not one.")
+    _require_training_grid(data, selection.outputs, Record.of(model.info))
+    return (data.theta, selection.of(data)), selection
+
+
+@_runs.register
+def _spectra(
+    pk: PowerSpectrum, data: Data, selection: Selection, grid: _Grid
+) -> tuple[Any, Selection]:
+    selection = selection._replace(k=grid.k or selection.k or "k", z=grid.z or selection.z or "z")
+    if Record.of(pk.info).coordinate_option != "none":
+        selection.require_one_grid(data)
+    if (stated := selection.units(data, grid.units)) not in (None, pk.units):
+        raise ValueError(
+            f"The runs in {data.source} have k in {stated}, but the model was fitted in "
+            f"{pk.units}. Convert their k and P."
+        )
+    return (data.theta, *selection.axes(data), selection.of(data)), selection
 
 
 def _outputs(data: Data, patterns: list[str], trained: list[str]) -> list[str]:

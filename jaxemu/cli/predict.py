@@ -48,24 +48,23 @@ def predict(
 
     import jax
 
-    from jaxemu.cli.evaluation import Points, at_each_row, at_one_point, headings_of, target_of
-    from jaxemu.core.model import needs_float64
+    from jaxemu.cli.evaluation import Points, at_each_row, at_one_point, target_of
     from jaxemu.loading import load
     from jaxemu.tables.write import csv_lines, write_blocks, writer_for
 
     if out is not None:
         writer_for(out)
     fitted = load(model)
-    float64 |= needs_float64(fitted) or not getattr(fitted, "fits_float32", True)
+    float64 |= fitted.needs_float64 or not fitted.fits_float32
     with jax.enable_x64(float64):
         target = target_of(fitted, k, z, units, linear, errors)
-        points = Points(fitted, values or [], table)
+        points = Points(fitted, target, values or [], table)
         if table is None:
             blocks = iter([at_one_point(target, points)])
         else:
             blocks = at_each_row(target, points, progress=out is not None)
         axes = {} if table is None else target.axes
-        headings = {} if table is None else headings_of(fitted, target)
+        headings = {} if table is None else target.headings
         if out is None:
             sys.stdout.writelines(csv_lines(blocks, axes, headings))
         else:

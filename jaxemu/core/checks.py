@@ -1,7 +1,7 @@
-"""Reading the numbers and names that users pass."""
+"""Reading and checking the numbers and names that users pass."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +9,65 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxemu._jax.tracing import float_type, is_traced
+from jaxemu._jax.tracing import float_type, is_traced, namespace
+
+# Relative. It keeps an edge inside after rounding to float32, and after a change of units.
+ROUNDING = 1e-6
+
+
+def guard(inside: Any, refusal: Callable[[tuple[int, ...]], str]) -> Any:
+    """The one rule for input that a model does not cover, as a factor on the result.
+
+    Traced input gets 1 where it is `inside` and NaN elsewhere. As a factor, NaN also reaches the
+    gradient. Concrete input raises ValueError, with the `refusal` for the first bad value's index.
+    """
+    if isinstance(inside, jax.core.Tracer):
+        return jnp.where(inside, 1.0, jnp.nan)
+    inside = np.asarray(inside)
+    if not inside.all():
+        raise ValueError(refusal(tuple(np.argwhere(~inside)[0].tolist())))
+    return np.ones(inside.shape)
+
+
+def within(value: Any, limits: tuple[float, float]) -> Any:
+    """Whether `value` is inside the limits, up to rounding. NaN never is."""
+    # A concrete value that passed must still pass once it is rounded and traced.
+    slack = ROUNDING * (2 if isinstance(value, jax.core.Tracer) else 1)
+    low, high = limits
+    return (value >= low - slack * abs(low)) & (value <= high + slack * abs(high))
+
+
+def range_guard(
+    name: str, value: Any, limits: tuple[float, float], unit: str = "", advice: str = ""
+) -> Any:
+    """The `guard` for a quantity that must lie within limits."""
+    value = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    return guard(
+        within(value, limits), lambda at: out_of_range(name, value[at], limits, unit, advice)
+    )
+
+
+def out_of_range(
+    name: str, value: float, limits: tuple[float, float], unit: str, advice: str, place: str = ""
+) -> str:
+    """The message for a value outside its limits."""
+    low, high = limits
+    span = f"[{low:.7g}, {high:.7g}]{unit}"
+    return f"{name} = {value:.7g}{unit}{place} is outside the range {span}. {advice}".strip()
+
+
+def held_guard(
+    name: str, value: Any, held: Any, refusal: str, tolerance: float | None = None
+) -> Any:
+    """The `guard` for a parameter that is given although it is held.
+
+    `refusal` follows the name and the value in the message, and has a field for the held value.
+    `tolerance` is absolute; by default only rounding is allowed.
+    """
+    xp = namespace((value, held))
+    value, held = xp.broadcast_arrays(xp.asarray(value), xp.asarray(held))
+    agrees = abs(value - held) <= (ROUNDING * abs(held) if tolerance is None else tolerance)
+    return guard(agrees, lambda at: f"{name} = {value[at]:.7g}, but {refusal.format(held[at])}")
 
 
 def unknown_name(name: Any, known: Sequence[str], advice: str | None = None) -> str:

@@ -1,7 +1,8 @@
 """A prediction with its error, kept in low-rank form."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,55 +11,91 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import matmul
+from jaxemu.core.stored import Node
 
 MAX_COVARIANCE_ENTRIES = 2**30
 
+# Where the amplitudes come from, in their order: the name of each source, and how many it has.
+Sources = tuple[tuple[Hashable, int], ...]
+
 
 class Prediction(eqx.Module):
-    """`mean` and `std` have the shape (..., *shape), in the outputs' own units.
+    """What `predict` returns. `mean` and `std` have the shape (..., *shape), in the outputs' units.
 
-    The error is a sum of r fixed `vectors` with independent normal `amplitudes`, plus a part that
-    is `independent` between outputs. If `relative`, these describe the logarithm: `mean` is then
-    the median, and the covariance is linearised about it.
+    The error is a sum of r `vectors`, each times an independent normal number whose standard
+    deviation is in `amplitudes`. To that is added a part that is `independent` between outputs.
+    If `relative`, these describe the logarithm. `mean` is then the median, and the covariance is
+    linearised about it.
     """
 
     mean: Float[Array, "*batch_shape"]
     std: Float[Array, "*batch_shape"]
     amplitudes: Float[Array, "*batch r"]
-    vectors: Float[Array, "r *shape"]
+    # Where each row of a batch has vectors of its own, they would take hundreds of times the memory
+    # of `std`. This is then a function that computes them.
+    vectors: Float[Array, "*#batch r shape"] | Callable[[], Array] | None
     independent: Float[Array, "*batch_shape"]
     relative: bool = eqx.field(static=True)
+    sources: Sources = eqx.field(static=True)
 
     @classmethod
-    def of(
+    def of_error(
         cls,
-        mean: Array,
-        amplitudes: Array,
-        vectors: Array,
-        independent: Array,
-        relative: bool,
-        shared: Array | None = None,
+        amplitudes: Float[Array, "*batch r"],
+        vectors: Float[Array, "r *shape"],
+        independent: Float[Array, "*shape"],
+        sources: Sources,
+        correlated_std: Array | None = None,
     ) -> "Prediction":
-        """Work out `std`, of which the vectors' part is `shared` if that is known already.
+        """An error about zero, which `about` puts on a mean.
 
-        The error grows by the rounding of the caller's precision.
+        `correlated_std` is the vectors' share of `std`, for a caller who has a cheaper way to it.
         """
-        rounding = jnp.finfo(mean.dtype).eps * jax.lax.stop_gradient(
-            2 + jnp.abs(jnp.log(mean)) if relative else 2 * jnp.abs(mean)
-        )
-        independent = independent + rounding
-        shared = spread_of(amplitudes, vectors) if shared is None else shared
-        std = in_quadrature([shared, independent])
+        if correlated_std is None:
+            correlated_std = std_of_modes(amplitudes, vectors)
+        std = in_quadrature([correlated_std, independent])
+        return cls(jnp.zeros_like(std), std, amplitudes, vectors, independent, False, sources)
+
+    @classmethod
+    def sum_of_errors(cls, errors: Sequence["Prediction"]) -> "Prediction":
+        """The error of a sum of independent terms, at one point."""
+        if len(errors) == 1:
+            return errors[0]
         return cls(
-            mean, std * mean if relative else std, amplitudes, vectors, independent, relative
+            errors[0].mean,
+            in_quadrature([error.std for error in errors]),
+            jnp.concatenate([error.amplitudes for error in errors]),
+            jnp.concatenate([error.computed_vectors() for error in errors]),
+            in_quadrature([error.independent for error in errors]),
+            False,
+            tuple(source for error in errors for source in error.sources),
+        )
+
+    def about(self, mean: Array, relative: bool) -> "Prediction":
+        """`mean` with this error, and with the rounding of the caller's precision added to it."""
+        size = 2 + jnp.abs(jnp.log(mean)) if relative else 2 * jnp.abs(mean)
+        rounding = jnp.finfo(mean.dtype).eps * jax.lax.stop_gradient(size)
+        std = in_quadrature([self.std.reshape(mean.shape), rounding])
+        independent = jnp.broadcast_to(self.independent, self.std.shape).reshape(mean.shape)
+        vectors = self.computed_vectors()
+        return Prediction(
+            mean,
+            std * mean if relative else std,
+            self.amplitudes,
+            vectors.reshape(len(vectors), *mean.shape[self.amplitudes.ndim - 1 :]),
+            in_quadrature([independent, rounding]),
+            relative,
+            self.sources,
         )
 
     @property
     def modes(self) -> Float[Array, "*batch_r_shape"]:
         """(..., r, *shape): covariance = sum of modes modes^T + diag(independent_std^2)."""
         modes = self.amplitudes[..., None] * self._flat_vectors()
-        modes = modes.reshape(self.amplitudes.shape + self._shape)
+        modes = modes.reshape(self.amplitudes.shape + self.shape)
         mean = jnp.expand_dims(self.mean, self.amplitudes.ndim - 1)
         return modes * mean if self.relative else modes
 
@@ -67,10 +104,16 @@ class Prediction(eqx.Module):
         """The part of the error that is independent between outputs, in their units."""
         return self.independent * self.mean if self.relative else self.independent
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the prediction at one point."""
+        return self.mean.shape[self.amplitudes.ndim - 1 :]
+
     @jax.jit
     def covariance(self) -> Float[Array, "*batch m m"]:
         """The dense covariance of the m flattened outputs."""
-        batch, outputs = self.amplitudes.shape[:-1], math.prod(self._shape)
+        batch = self.amplitudes.shape[:-1]
+        outputs = math.prod(self.shape)
         if self.mean.size * outputs > MAX_COVARIANCE_ENTRIES:
             raise ValueError(
                 f"A dense covariance of shape {(*batch, outputs, outputs)} is past the limit of "
@@ -83,46 +126,83 @@ class Prediction(eqx.Module):
     @jax.jit(static_argnames="n")
     def sample(self, key: PRNGKeyArray, n: int = 1) -> Float[Array, "n *batch_shape"]:
         """`n` draws from the prediction's distribution, along a new first axis."""
-        shared_key, own_key = jax.random.split(key)
-        shape, dtype = (n, *self.mean.shape), self.mean.dtype
-        weights = self.amplitudes * jax.random.normal(
-            shared_key, (n, *self.amplitudes.shape), dtype
-        )
-        error = matmul(weights[..., None, :], self._flat_vectors()[None]).reshape(shape)
-        error += self.independent * jax.random.normal(own_key, shape, dtype)
+        vector_key, output_key = jax.random.split(key)
+        for_vectors = jax.random.normal(vector_key, (n, *self.amplitudes.shape), self.mean.dtype)
+        for_outputs = jax.random.normal(output_key, (n, *self.mean.shape), self.mean.dtype)
+        return jax.vmap(self.displaced)(for_vectors, for_outputs)
+
+    def displaced(
+        self, for_vectors: Float[Array, "*#batch r"], for_outputs: Float[Array, "*#batch_shape"]
+    ) -> Float[Array, "*batch_shape"]:
+        """The mean plus the error that these standard normal numbers give."""
+        weights = self.amplitudes * jnp.broadcast_to(for_vectors, self.amplitudes.shape)
+        error = matmul(weights[..., None, :], self._flat_vectors()).reshape(self.mean.shape)
+        error += self.independent * jnp.broadcast_to(for_outputs, self.mean.shape)
         return self.mean * jnp.exp(error) if self.relative else self.mean + error
 
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        return self.mean.shape[self.amplitudes.ndim - 1 :]
+    def computed_vectors(self) -> Any:
+        """`vectors` as an array, also where a batch has put off computing them."""
+        return self.vectors() if callable(self.vectors) else self.vectors
 
     def _flat_vectors(self) -> Float[Array, "*#batch r m"]:
-        """`vectors`, which have leading axes of their own if they came out of `vmap` or `scan`."""
-        *own, count = self.vectors.shape[: self.vectors.ndim - len(self._shape)]
-        shared = [1] * (self.amplitudes.ndim - 1 - len(own))
-        return self.vectors.reshape(*own, *shared, count, math.prod(self._shape))
+        """The vectors, with one axis for each of the batch's and with flat outputs."""
+        vectors = self.computed_vectors()
+        *own_axes, count = vectors.shape[: vectors.ndim - len(self.shape)]
+        shared_axes = [1] * (self.amplitudes.ndim - 1 - len(own_axes))
+        return vectors.reshape(*own_axes, *shared_axes, count, math.prod(self.shape))
 
 
-def spread_of(
+def predict_rows(
+    at_point: Callable[..., Prediction], model: Node, theta: Any, *shared: Any
+) -> Prediction:
+    """`at_point(model, row, *shared)` for each row of `theta`, jitted."""
+    if theta.ndim == 1:
+        return call(at_point, model, theta, *shared)
+    batch = call(_rows_without_vectors, model, theta, *shared, at_point=at_point)
+    return dataclasses.replace(batch, vectors=_LaterVectors((model, theta, *shared), at_point))
+
+
+class _LaterVectors(eqx.Module):
+    """What it takes to compute the vectors of each row of a batch."""
+
+    arguments: tuple[Any, ...]
+    at_point: Callable[..., Prediction] = eqx.field(static=True)
+
+    def __call__(self) -> Array:
+        return call(_vectors_of_rows, *self.arguments, at_point=self.at_point)
+
+
+def _rows_without_vectors(model: Node, theta: Array, *shared: Any, at_point: Any) -> Prediction:
+    def without_vectors(row: Array) -> Prediction:
+        return dataclasses.replace(at_point(model, row, *shared), vectors=None)
+
+    return over_rows(without_vectors, theta)
+
+
+def _vectors_of_rows(model: Node, theta: Array, *shared: Any, at_point: Any) -> Array:
+    return over_rows(lambda row: at_point(model, row, *shared).vectors, theta)
+
+
+def std_of_modes(
     amplitudes: Float[Array, "*batch r"], vectors: Float[Array, "r *shape"]
 ) -> Float[Array, "*batch_shape"]:
     """The standard deviation of a sum of `vectors` with independent normal `amplitudes`."""
-    unit = unit_of(jnp.abs(vectors).max(0))
+    unit = unit_of(jnp.abs(vectors).max(0, initial=0))
     squares = matmul(amplitudes**2, (vectors / unit).reshape(len(vectors), unit.size) ** 2)
-    return unit * root(squares.reshape(amplitudes.shape[:-1] + unit.shape))
+    return unit * safe_sqrt(squares.reshape(amplitudes.shape[:-1] + unit.shape))
 
 
 def in_quadrature(parts: Sequence[Any]) -> Array:
     """The root of the sum of the squares of `parts`, which broadcast."""
     unit = unit_of(reduce(jnp.maximum, map(jnp.abs, parts)))
-    return unit * root(reduce(jnp.add, ((part / unit) ** 2 for part in parts)))
+    return unit * safe_sqrt(reduce(jnp.add, ((part / unit) ** 2 for part in parts)))
 
 
 def unit_of(size: Array) -> Array:
-    """A unit in which to square numbers up to `size`: 1e-20 squared is lost in float32."""
+    """A unit in which to square numbers up to `size`, since 1e-20 squared is lost in float32."""
     return jax.lax.stop_gradient(jnp.where(size == 0, 1.0, size))
 
 
-def root(square: Array) -> Array:
-    """A square root with a finite gradient at zero, and for what rounding has made negative."""
+def safe_sqrt(square: Array) -> Array:
+    """A square root that is zero, with a finite gradient, where its argument is zero or less."""
     return jnp.where(square <= 0, 0.0, jnp.sqrt(jnp.where(square <= 0, 1.0, square)))

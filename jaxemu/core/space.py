@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxemu._jax.tracing import is_traced, stack_columns
-from jaxemu.core.checks import as_floats, column_names, unknown_name
+from jaxemu.core.checks import as_floats, column_names, guard, out_of_range, unknown_name
 from jaxemu.core.limits import Range, Transform, as_range
 from jaxemu.core.stored import storable
 
@@ -19,6 +19,22 @@ Parameters = Mapping[str, ArrayLike] | ArrayLike | Sequence[Any]
 
 MAX_PARAMETERS = 100
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+_ENOUGH_FLOAT32_VALUES = 1e5
+
+# None, except during a `core.function.DomainSurvey`. It is then a function that is told of every
+# traced point that is checked against a domain.
+DOMAIN_LOG = jax.make_user_context(None)
+
+
+class MissingParameters(ValueError):
+    """Some parameters of a space were not given. `bounds` holds the limits of each."""
+
+    def __init__(self, bounds: Mapping[str, Sequence[float]]) -> None:
+        super().__init__(bounds)
+        self.bounds = bounds
+
+    def __str__(self) -> str:
+        return f"Missing parameters: {', '.join(self.bounds)}."
 
 
 class _Geometry(NamedTuple):
@@ -75,6 +91,11 @@ class Space:
         low, high, _, _, slack = self._geometry
         return float(((high - low) / slack.max(0)).min())
 
+    @cached_property
+    def needs_float64(self) -> bool:
+        """Whether a range is so narrow that rounding to float32 would change a model's answers."""
+        return self.float32_values < _ENOUGH_FLOAT32_VALUES
+
     def with_transforms(self, transforms: Mapping[str, Transform]) -> "Space":
         """The same domain with other transforms for the named parameters."""
         ranges = self.limits
@@ -96,11 +117,20 @@ class Space:
                 f"Parameters must have shape (..., {len(self.names)}), in the order "
                 f"{', '.join(self.names)}; got shape {theta.shape}."
             )
-        if check and not isinstance(theta, jax.core.Tracer):
+        if not check:
+            return theta
+        if not isinstance(theta, jax.core.Tracer):
             self._check_inside(np.asarray(theta))
-        elif check and names is not None:
+            return theta
+        if names is not None:
             self._check_concrete_columns(params)
+        if (note := DOMAIN_LOG.value) is not None:
+            jax.debug.callback(partial(note, self), jax.lax.stop_gradient(theta), ordered=True)
         return theta
+
+    def limited(self, theta: Float[Any, "*batch d"]) -> Float[Any, "*batch d"]:
+        """The quantities that the `ranges` limit: each parameter, with its `plus` terms added."""
+        return self._shifted(theta, 1)
 
     def contains(self, theta: Parameters) -> Bool[Any, " *batch"]:
         """Whether each row is inside the domain. Edges are, also after rounding to float32."""
@@ -108,11 +138,14 @@ class Space:
         return self._within(theta, traced=isinstance(theta, jax.Array)).all(-1)
 
     def guard(self, theta: Float[Array, "*batch d"]) -> Float[Array, " *batch"]:
-        """1 inside the domain and NaN outside: as a factor it also spoils the gradient."""
+        """A factor of 1 inside the domain and NaN outside, which also reaches the gradient."""
         return jnp.where(self.contains(theta), 1.0, jnp.nan)
 
-    def spoiled(self, theta: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
-        """Each value times its own `guard`: cheaper, and enough where all of them get mixed."""
+    def nan_outside(self, theta: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
+        """Each value times a guard of its own.
+
+        This is cheaper than `guard`, and is enough where every output depends on every value.
+        """
         return theta * jnp.where(self._within(theta, traced=True), 1.0, jnp.nan)
 
     def log_prior(self, theta: Parameters) -> Float[Any, " *batch"]:
@@ -209,15 +242,18 @@ class Space:
         within = self._within(theta, traced=False)
         if within.all():
             return
+        # A value that is not finite spreads to the sums that it enters, so it is named first.
         finite = np.isfinite(theta)
-        *row, column = np.argwhere(~(within if finite.all() else finite))[0].tolist()
-        limits = self.ranges[column]
-        value = (self._shifted(theta, 1) if finite.all() else theta)[(*row, column)]
-        place = f" (row {', '.join(map(str, row))})" if row else ""
-        raise ValueError(
-            f"{limits.label(self.names[column])} = {value:.7g}{place} is outside the "
-            f"range [{limits.low:.7g}, {limits.high:.7g}]. {limits.hint}".strip()
-        )
+        values = self.limited(theta) if finite.all() else theta
+
+        def refusal(index: tuple[int, ...]) -> str:
+            *row, column = index
+            own = self.ranges[column]
+            place = f" (row {', '.join(map(str, row))})" if row else ""
+            label = own.label(self.names[column])
+            return out_of_range(label, values[index], (own.low, own.high), "", own.hint, place)
+
+        guard(within if finite.all() else finite, refusal)
 
     def _check_concrete_columns(self, params: Any) -> None:
         """Beside traced values, check those that are known."""
@@ -236,7 +272,8 @@ class Space:
             if name not in self.names:
                 raise ValueError(unknown_name(name, self.names))
         if missing := [name for name in self.names if name not in given]:
-            raise ValueError(f"Missing parameters: {', '.join(missing)}.")
+            bounds = dict(zip(self.names, self.bounds.tolist(), strict=True))
+            raise MissingParameters({name: bounds[name] for name in missing})
 
     def _join(self, params: Any, names: Sequence[Any]) -> Any:
         self._check_names(names)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 _Class = TypeVar("_Class", bound=type)
+_Node = TypeVar("_Node")
 
 # Only classes declared here can come out of a file.
 _CLASSES: dict[str, type] = {}
@@ -26,16 +27,11 @@ def storable(kind: str) -> Callable[[_Class], _Class]:
     return declare
 
 
-class Stored(eqx.Module):
-    """An immutable pytree that can be saved: `class Part(Stored, kind="part")`.
+class Node(eqx.Module):
+    """An immutable pytree that compares by identity.
 
-    It compares by identity, so `jax.jit` takes it, or one of its methods, like any function.
+    `jax.jit` therefore takes it, or one of its methods, like any function.
     """
-
-    def __init_subclass__(cls, kind: str | None = None, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if kind is not None:
-            storable(kind)(cls)
 
     __hash__ = object.__hash__
     # Equinox would wrap each method in a pytree on every access, which costs more than a call.
@@ -43,6 +39,26 @@ class Stored(eqx.Module):
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether rounding its parameters to float32 would change its answers."""
+        return False
+
+
+def nodes_in(tree: Any, kind: type[_Node]) -> list[_Node]:
+    """Every node of one kind, anywhere inside a model."""
+    found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in found if isinstance(node, kind)]
+
+
+class Stored(Node):
+    """A node that can be saved in a model file: `class Part(Stored, kind="part")`."""
+
+    def __init_subclass__(cls, kind: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if kind is not None:
+            storable(kind)(cls)
 
     def compact(self) -> Self:
         """What goes into a file; a part may leave out what `restore` can recompute."""
@@ -99,7 +115,10 @@ def encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"kind": _KINDS[type(node)], "fields": fields}
     if node is None or isinstance(node, str | int | float | np.generic):
         return node.item() if isinstance(node, np.generic) else node
-    raise ValueError(f"Cannot save {path}: a {type(node).__name__} is not plain data.")
+    raise ValueError(
+        f"This model cannot be saved: {path} is a {type(node).__name__}, which is not plain data. "
+        "Save the models that it was made from."
+    )
 
 
 def decode(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:

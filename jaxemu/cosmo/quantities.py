@@ -74,6 +74,10 @@ class Quantities(Mapping[str, Any]):
             self._values[name] = rule.formula(*(self[need] for need in rule.needs))
         return self._values[name]
 
+    def copy(self) -> "Quantities":
+        """The same quantities for another trace, whose results must not be remembered here."""
+        return Quantities(self._values, self._rules)
+
     def __contains__(self, name: object) -> bool:
         return name in self._plan
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxemu._jax.precision import Float64, in_float64, matmul
 from jaxemu.core.space import Space
-from jaxemu.covariance.emulator import Surface
+from jaxemu.covariance.emulator import Components
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.gp import Hyperparameters
 from jaxemu.gp.kernels import PROFILES
@@ -20,20 +20,20 @@ from jaxemu.numerics import linalg
 _PROFILE = PROFILES["squared_exponential"]  # Morrison & Schneider (2013), Eq. 3.10
 
 
-class EmulatedSurface(Surface, kind="covariance-emulated"):
+class EmulatedSurface(Components, kind="covariance-emulated"):
     """Emulators whose outputs, end to end, are the components."""
 
     emulators: tuple[Emulator, ...]
 
     def __call__(self, theta: Float[Array, " d"]) -> Float[Array, " m"]:
-        return jnp.concatenate([emulator(theta) for emulator in self.emulators])
+        return jnp.concatenate([emulator.value(theta) for emulator in self.emulators])
 
     def sample(self, key: PRNGKeyArray, theta: Float[Array, " d"], n: int) -> Float[Array, "n m"]:
         pairs = zip(self.emulators, jax.random.split(key, len(self.emulators)), strict=True)
-        return jnp.hstack([emulator.predict(theta).sample(own, n) for emulator, own in pairs])
+        return jnp.hstack([emulator.error(theta).sample(own, n) for emulator, own in pairs])
 
 
-class JointSurface(Surface, kind="covariance-joint"):
+class JointSurface(Components, kind="covariance-joint"):
     """The average, over posterior draws, of each mode's Gaussian process."""
 
     space: Space = eqx.field(static=True)

@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -13,10 +12,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import einsum, matmul
 from jaxemu._jax.sealed import sealed
 from jaxemu.core.checks import require_integer
-from jaxemu.core.model import Model, call
+from jaxemu.core.model import Model
+from jaxemu.core.prediction import Prediction
+from jaxemu.core.propagation import drawn
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Stored
 from jaxemu.covariance import gcd
@@ -27,7 +29,7 @@ from jaxemu.numerics import linalg
 _FLOAT32_RANGE = 1e37
 
 
-class Surface(Stored):
+class Components(Stored):
     """The packed components d and phi over the domain, with their uncertainty."""
 
     def __call__(self, theta: Float[Array, " d"]) -> Float[Array, " m"]:
@@ -50,36 +52,51 @@ class FrameError(Stored, kind="covariance-frame-error"):
         return errors + jnp.eye(len(self.std))[None]
 
 
-class CovariancePrediction(NamedTuple):
-    """A predicted matrix, and how far the true one may be from it."""
+class CovariancePrediction(Prediction):
+    """A predicted matrix (..., k, k), and how far the true one may be from it.
 
-    mean: Float[Array, "*batch k k"]
-    std: Float[Array, "*batch k k"]
+    Its modes are the differences of the `draws` from the mean.
+    """
+
     kl: Float[Array, " *batch"]  # the expected KL(true || mean), in nats
     draws: Float[Array, "*batch n k k"]  # matrices that could be the true one
 
+    def computed_vectors(self) -> Float[Array, "*batch n k k"]:
+        return self.draws - self.mean[..., None, :, :]
+
 
 class CovarianceEmulator(Model, kind="covariance"):
-    """What `fit_covariance` returns. Every prediction is positive definite by construction.
+    """What `fit_covariance` returns. Every matrix that it predicts is positive definite."""
 
-    `theta` is a mapping or an array (..., d), and leading axes broadcast. Outside the domain,
-    concrete input raises ValueError and traced input gives NaN.
-    """
+    output_name: ClassVar[str] = "covariance"
 
     space: Space = eqx.field(static=True)
     theta: Float[np.ndarray, "n d"]
     frame: Frame
-    surface: Surface
+    surface: Components
     frame_error: FrameError | None = None
 
     @property
     def bins(self) -> int:
         return len(self.frame.root)
 
-    def __call__(self, theta: Parameters) -> Float[Array, "*batch k k"]:
-        """The covariance matrix."""
-        self._require_range()
-        return call(_matrix, self, self.space.stack(theta))
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.bins, self.bins
+
+    @property
+    def fits_float32(self) -> bool:
+        """Whether float32 can hold the matrix. Its factors need only half the range."""
+        if not isinstance(self.frame.root, np.ndarray):
+            return True
+        variances = np.vecdot(self.frame.root, self.frame.root)
+        return bool(variances.min() >= 1 / _FLOAT32_RANGE and variances.max() <= _FLOAT32_RANGE)
+
+    def value(self, row: Float[Array, " d"], *shared: Any) -> Float[Array, "k k"]:
+        return sealed(lambda model, point: gcd.gram(model._root(point)))(self, row)
+
+    def error(self, row: Float[Array, " d"], *shared: Any) -> Prediction:
+        return self.predict(row)
 
     def cholesky(self, theta: Parameters) -> Float[Array, "*batch k k"]:
         """The lower Cholesky factor, found without forming the matrix."""
@@ -87,7 +104,7 @@ class CovarianceEmulator(Model, kind="covariance"):
 
     def precision(self, theta: Parameters) -> Float[Array, "*batch k k"]:
         """The inverse of the matrix."""
-        self._require_range()
+        self.require_precision()
         return call(_precision, self, self.space.stack(theta))
 
     def log_det(self, theta: Parameters) -> Float[Array, " *batch"]:
@@ -108,15 +125,21 @@ class CovarianceEmulator(Model, kind="covariance"):
 
     def sample(self, key: PRNGKeyArray, theta: Parameters, n: int) -> Float[Array, "n *batch k"]:
         """`n` zero-mean Gaussian realizations with the predicted covariance."""
-        theta, n = self.space.stack(theta), require_integer("n", n, 1)
+        theta = self.space.stack(theta)
+        n = require_integer("n", n, 1)
         noise = jax.random.normal(key, (n, *theta.shape[:-1], self.frame.root.shape[1]))
         return call(_colour, self, theta, noise)
 
-    def predict(self, theta: Parameters, draws: int = 64, seed: int = 0) -> CovariancePrediction:
+    def predict(self, params: Parameters, draws: int = 64, seed: int = 0) -> CovariancePrediction:
         """The matrix with the emulator's own uncertainty, estimated from `draws` plausible ones."""
-        self._require_range()
-        predictor = _predictor(require_integer("draws", draws, 1))
-        return call(predictor, self, self.space.stack(theta), jax.random.key(seed))
+        n = require_integer("draws", draws, 1)
+        source = (("covariance", self.info, seed), n)
+
+        def predict() -> CovariancePrediction:
+            key = jax.random.key(seed)
+            return call(_predict, self, *self.inputs(params), key, source=source)
+
+        return drawn(predict)
 
     def cut(self, keep: Any) -> "CovarianceEmulator":
         """The emulator of C[keep][:, keep]; `keep` is a Boolean mask, a slice or indices."""
@@ -127,17 +150,6 @@ class CovarianceEmulator(Model, kind="covariance"):
             f"CovarianceEmulator({', '.join(self.space.names)} -> {self.bins} bins, "
             f"{len(self.theta)} design points)"
         )
-
-    def _require_range(self) -> None:
-        """Refuse to form a matrix that float32 would fill with zeros or infinities."""
-        if jax.enable_x64.value or not isinstance(self.frame.root, np.ndarray):
-            return
-        variances = np.vecdot(self.frame.root, self.frame.root)
-        if variances.min() < 1 / _FLOAT32_RANGE or variances.max() > _FLOAT32_RANGE:
-            raise ValueError(
-                f"The variances, {variances.min():.1g} to {variances.max():.1g}, are beyond the "
-                "range of float32. Call the model inside jax.enable_x64(), or use other units."
-            )
 
     def _as_vectors(self, values: Any) -> Any:
         if not isinstance(values, jax.Array):
@@ -153,11 +165,6 @@ class CovarianceEmulator(Model, kind="covariance"):
 
     def _root(self, theta: Float[Array, " d"]) -> Float[Array, "k p"]:
         return gcd.times_cholesky(self.frame.root, self._factors(theta))
-
-
-def _matrix(model: CovarianceEmulator, theta: Array) -> Array:
-    at = sealed(lambda model, point: gcd.gram(model._root(point)))
-    return over_rows(partial(at, model), theta)
 
 
 def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
@@ -202,29 +209,37 @@ def _colour(model: CovarianceEmulator, theta: Array, noise: Array) -> Array:
     return einsum("...kp,n...p->n...k", over_rows(model._root, theta), noise)
 
 
-@cache  # `call` compiles once for each function object
-def _predictor(n: int) -> Callable[..., CovariancePrediction]:
-    return partial(_predict, n=n)
-
-
 def _predict(
-    model: CovarianceEmulator, theta: Array, key: PRNGKeyArray, n: int
+    model: CovarianceEmulator, theta: Array, key: PRNGKeyArray, source: tuple[Hashable, int]
 ) -> CovariancePrediction:
-    def at(point: Array) -> tuple[Array, ...]:
+    _, n = source
+
+    def at(point: Array) -> CovariancePrediction:
         surface_key, frame_key = jax.random.split(key)
         roots = gcd.cholesky(gcd.unpack(model.surface.sample(surface_key, point, n)))
         if model.frame_error is not None:
             roots = matmul(model.frame_error.sample(frame_key, n), roots)
         roots = matmul(model.frame.root, roots)
-        mean, draws = _matrix(model, point), gcd.gram(roots)
+        mean = model.value(point)
+        draws = gcd.gram(roots)
         # Squares of the entries themselves would underflow float32.
         scale = jnp.outer(jnp.sqrt(jnp.diag(mean)), jnp.sqrt(jnp.diag(mean)))
         std = scale * jnp.sqrt((((draws - mean[None]) / scale[None]) ** 2).mean(0))
-        return mean, std, _mean_kl(model, point, roots), draws
+        return CovariancePrediction(
+            mean,
+            std,
+            amplitudes=jnp.full(n, n**-0.5),
+            vectors=None,
+            independent=jnp.zeros_like(std),
+            relative=False,
+            sources=(source,),
+            kl=_mean_kl(model, point, roots),
+            draws=draws,
+        )
 
     # One point at a time, since each holds several arrays of the size of all its draws.
     parts = jax.lax.map(at, theta.reshape(-1, theta.shape[-1]))
-    return CovariancePrediction._make(x.reshape(theta.shape[:-1] + x.shape[1:]) for x in parts)
+    return jax.tree.map(lambda part: part.reshape(theta.shape[:-1] + part.shape[1:]), parts)
 
 
 def _mean_kl(model: CovarianceEmulator, theta: Array, roots: Float[Array, "n k p"]) -> Array:

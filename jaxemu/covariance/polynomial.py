@@ -12,7 +12,7 @@ from scipy.fft import dct
 from jaxemu._jax.precision import matmul
 from jaxemu.core.space import Space
 from jaxemu.core.stored import Stored
-from jaxemu.covariance.emulator import Surface
+from jaxemu.covariance.emulator import Components
 
 
 def cosine_modes(bins: int) -> Float[np.ndarray, "p p"]:
@@ -34,7 +34,7 @@ class Polynomial(Stored, kind="covariance-polynomial"):
         return first * second * third - self.offset
 
 
-class RegressionSurface(Surface, kind="covariance-regression"):
+class RegressionSurface(Components, kind="covariance-regression"):
     """Posterior means and variances of the slopes. It also takes NumPy arrays with leading axes."""
 
     space: Space = eqx.field(static=True)

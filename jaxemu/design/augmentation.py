@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jaxemu._jax.precision import matmul
 from jaxemu.core.checks import require_integer
+from jaxemu.core.model import require_engine
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.design.generation import sobol
 from jaxemu.emulator.emulator import Emulator
@@ -31,9 +32,7 @@ def augment(
     another, each as if those before it were done (Cohn 1996). The first few are the best few.
     A power spectrum counts as its `.emulator`.
     """
-    emulator = getattr(emulator, "emulator", emulator)
-    if not isinstance(emulator, Emulator):
-        raise ValueError(f"Runs can be proposed for an Emulator, not a {type(emulator).__name__}.")
+    emulator = require_engine(emulator, "Proposing runs")
     require_integer("The number of runs", n, 1, MAX_NEW_RUNS)
     require_integer("seed", seed, 0, 2**63)
     d, rng = len(emulator.space.names), np.random.default_rng(seed)

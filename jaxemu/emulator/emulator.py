@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.dispatch import call
 from jaxemu._jax.tracing import is_traced, joined, namespace
 from jaxemu.basis import Basis, expand
-from jaxemu.core.model import Model, call
+from jaxemu.core.model import Model
 from jaxemu.core.prediction import Prediction, in_quadrature
 from jaxemu.core.space import Parameters, Space
 from jaxemu.emulator.layer import Layer
@@ -28,12 +29,14 @@ from jaxemu.gp import GaussianProcess, Hyperparameters
 
 
 class Emulator(Model, kind="emulator"):
-    """A fitted emulator, from `jaxemu.fit`: an immutable pytree.
+    """A fitted emulator, from `jaxemu.fit`.
 
     Its transformed output is the sum of its `layers`. The first is fitted to the training runs,
-    and any others are the baseline. `theta` in a call is a mapping from names to values, or an
-    array (..., d) in the order of `space.names`. Outside the domain, concrete input raises
-    ValueError and traced input gives NaN.
+    and any others are the baseline.
+
+    The error of `predict` holds the processes' variance, any scatter that the fit found between
+    runs, the truncation of the basis and the spread of the hyperparameters. It leaves out the known
+    `noise` given to `fit`.
     """
 
     layers: tuple[Layer, ...]
@@ -42,24 +45,29 @@ class Emulator(Model, kind="emulator"):
     space: Space = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
     transform: str | None = eqx.field(static=True)
-    fits_float32: bool = eqx.field(static=True)
+    fits_float32: bool = eqx.field(static=True, default=True)
 
-    def __call__(self, theta: Parameters) -> Float[Array, "*batch_shape"]:
-        """The prediction, (..., *shape), in the training outputs' own units."""
-        return self._evaluate(_mean, theta)
+    def value(self, row: Float[Array, " d"], *shared: Any) -> Float[Array, "*shape"]:
+        return _output(self, [layer.weights(row) for layer in self.layers])
 
-    def predict(self, theta: Parameters) -> Prediction:
-        """The prediction and its error.
+    def error(self, row: Float[Array, " d"], *shared: Any) -> Prediction:
+        return _predict(self, row)
 
-        The error holds the processes' variance, any scatter that the fit found between runs, the
-        truncation of the basis and the spread of the hyperparameters. It leaves out the known
-        `noise` given to `fit`.
-        """
-        return self._evaluate(_predict, theta)
+    def predictions_at(self, theta: Float[Any, "*batch d"], *shared: Any) -> Prediction:
+        # All the rows share one set of vectors, so nothing need be put off.
+        return call(_predict, self, theta)
+
+    @property
+    def engine(self) -> "Emulator":
+        return self
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return self.transform == "log"
 
     def weights(self, theta: Parameters) -> Float[Array, "*batch q"]:
         """The weights of `basis.vectors`."""
-        return self._evaluate(_weights, theta)
+        return call(_weights, self, *self.inputs(theta))
 
     @property
     def basis(self) -> Basis:
@@ -142,10 +150,6 @@ class Emulator(Model, kind="emulator"):
             raise ValueError("This emulator does not keep its training outputs.")
         return self.runs
 
-    def _evaluate(self, function: Callable[..., Any], params: Parameters) -> Any:
-        require_range(self.fits_float32)
-        return call(function, self, self.space.stack(params))
-
 
 def prediction_from_weights(
     emulator: Emulator, found: list[Float[np.ndarray, "2 rows _q"]], noise: np.ndarray | None = None
@@ -154,25 +158,10 @@ def prediction_from_weights(
     return call(_of_weights, emulator, found, 0.0 if noise is None else noise)
 
 
-def require_range(fits_float32: bool) -> None:
-    """Raise ValueError if the caller's precision cannot hold a model's numbers."""
-    if not (fits_float32 or jax.enable_x64.value):
-        raise ValueError(
-            "This model's outputs or parameters lie beyond the range of float32 (1e-38 to 1e38). "
-            "Call it inside jax.enable_x64(), or fit it in other units."
-        )
-
-
 def _output(emulator: Emulator, weights: list[Array]) -> Array:
     flat = expand(emulator.basis, joined(weights))
-    flat = jnp.exp(flat) if emulator.transform == "log" else flat
+    flat = jnp.exp(flat) if emulator.is_logarithmic else flat
     return flat.reshape(*flat.shape[:-1], *emulator.shape)
-
-
-def _mean(emulator: Emulator, theta: Any) -> Array:
-    return over_rows(
-        lambda row: _output(emulator, [layer.weights(row) for layer in emulator.layers]), theta
-    )
 
 
 def _weights(emulator: Emulator, theta: Any) -> Array:
@@ -191,17 +180,18 @@ def _prediction(emulator: Emulator, mean: Array, amplitudes: list[Array], noise:
         [part for layer in layers for part in (layer.basis.vectors, layer.tail)]
     )
     independent = in_quadrature([noise, *(layer.rest.reshape(emulator.shape) for layer in layers)])
-    return Prediction.of(
-        mean,
+    error = Prediction.of_error(
         jnp.concatenate(amplitudes, axis=-1),
         vectors.reshape(len(vectors), *emulator.shape),
         independent,
-        relative=emulator.transform == "log",
+        tuple(source for layer in layers for source in layer.sources),
     )
+    return error.about(mean, relative=emulator.is_logarithmic)
 
 
 def _predict(emulator: Emulator, theta: Any) -> Prediction:
-    return _prediction(emulator, _mean(emulator, theta), _amplitudes(emulator.layers, theta), 0.0)
+    mean = over_rows(emulator.value, theta)
+    return _prediction(emulator, mean, _amplitudes(emulator.layers, theta), 0.0)
 
 
 def _of_weights(

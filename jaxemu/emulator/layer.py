@@ -1,6 +1,7 @@
 """One term of an emulator: a basis, and the Gaussian processes of its weights."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -12,9 +13,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.dispatch import Label, without_labels
 from jaxemu._jax.precision import Float64, in_float64
-from jaxemu._jax.tracing import AnyArray, namespace
+from jaxemu._jax.tracing import AnyArray, is_traced, namespace
 from jaxemu.basis import Basis
+from jaxemu.core.prediction import Sources
 from jaxemu.core.space import Space
 from jaxemu.core.stored import Stored
 from jaxemu.gp import GaussianProcess
@@ -22,14 +25,14 @@ from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.mean import Mean
 from jaxemu.gp.uncertainty import Uncertainty, stacked
 
-_ROUGH_PATTERNS = 16
+_NOISE_PATTERNS = 16
 
 
 class Layer(Stored, kind="layer"):
     """`basis.mean + weights(theta) @ basis.vectors`, with its error.
 
-    What the basis leaves out has the covariance `tail^T tail + diag(rest^2)` everywhere.
-    `restore` completes a new layer.
+    The principal components that the basis leaves out give the truncation error, which has the
+    covariance `tail^T tail + diag(rest^2)` everywhere. `restore` completes a new layer.
     """
 
     space: Space = eqx.field(static=True)
@@ -40,17 +43,30 @@ class Layer(Stored, kind="layer"):
     uncertainty: Float64[Uncertainty]
     # The weights of each run as the other runs predict them, and their standard deviations
     held_out: Float[AnyArray, "2 n q"] | None = None
-    mean: Any = None  # Float64[Mean], which a file leaves out
-    draws: Any = None  # the same for the draws of the hyperparameters, stacked
+    # A file leaves out these three, and `restore` computes them.
+    mean: Any = None  # a Float64[Mean]
+    draws: Any = None  # the same for each draw of the hyperparameters, stacked
+    label: Label | None = None  # every model that holds this layer shares its error
 
     def compact(self) -> "Layer":
-        return dataclasses.replace(self, mean=None, draws=None)
+        return dataclasses.replace(self, mean=None, draws=None, label=None)
 
     def restore(self) -> "Layer":
         inputs, process = self.regression.value
         draws = stacked([Mean.of(inputs, draw) for draw in self.uncertainty.value.each_draw])
-        return dataclasses.replace(
-            self, mean=Float64(Mean.of(inputs, process)), draws=Float64(draws)
+        label = self.label
+        if not is_traced(process):
+            content = np.asarray(process.alpha[0]).tobytes() + np.asarray(process.x).tobytes()
+            label = Label(hashlib.sha256(content).digest())
+        mean = Float64(Mean.of(inputs, process))
+        return dataclasses.replace(self, mean=mean, draws=Float64(draws), label=label)
+
+    @property
+    def sources(self) -> Sources:
+        """The names of the two sets of `amplitudes`."""
+        return (
+            ((self.label, "basis"), len(self.basis.vectors)),
+            ((self.label, "truncation"), len(self.tail)),
         )
 
     @property
@@ -63,19 +79,21 @@ class Layer(Stored, kind="layer"):
 
     def mapped(self, linear: Callable[[Any], Any]) -> tuple["Layer", tuple[int, ...]]:
         """The layer after a `linear` map of each row of an array (rows, m), and the new shape."""
-        # The rest may be smooth or rough. Whichever a map leaves larger is kept.
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (_ROUGH_PATTERNS, len(self.rest)))
+        # `rest` is stored without its correlations. Map it once as fully correlated and several
+        # times as white noise, and keep the larger result.
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (_NOISE_PATTERNS, len(self.rest)))
         parts = self.basis.mean[None], self.basis.vectors, self.tail, self.rest[None]
         rows = linear(namespace(self).vstack([*parts, signs * self.rest]))
-        xp, ends = namespace(rows), np.cumsum([len(part) for part in parts])
-        mean, vectors, tail, smooth, rough = xp.split(rows.reshape(len(rows), -1), ends)
-        rest = xp.maximum(abs(smooth[0]), reduce(xp.hypot, rough) / _ROUGH_PATTERNS**0.5)
+        xp = namespace(rows)
+        ends = np.cumsum([len(part) for part in parts])
+        mean, vectors, tail, correlated, white = xp.split(rows.reshape(len(rows), -1), ends)
+        rest = xp.maximum(abs(correlated[0]), reduce(xp.hypot, white) / _NOISE_PATTERNS**0.5)
         basis = Basis(mean[0], np.ones(1), vectors)
         return dataclasses.replace(self, basis=basis, tail=tail, rest=rest), rows.shape[1:]
 
     def on_host(self, method: Callable[..., Array], theta: Float[np.ndarray, "n d"]) -> np.ndarray:
         """`Layer.weights` or `Layer.amplitudes` for many rows, as a NumPy array."""
-        return np.asarray(_over_rows(method, self, theta))
+        return np.asarray(_over_rows(method, without_labels(self), theta))
 
     def amplitudes(self, theta: Float[Any, " d"]) -> Float[Array, " q+t"]:
         """The standard deviations that multiply `basis.vectors`, and then `tail`."""
@@ -90,7 +108,7 @@ def _over_rows(method: Callable[..., Array], layer: Layer, theta: Array) -> Arra
 
 
 def _weights(space: Space, mean: Mean, theta: Array) -> Array:
-    return mean(space.to_unit(space.spoiled(theta)))
+    return mean(space.to_unit(space.nan_outside(theta)))
 
 
 def _std(
@@ -101,7 +119,8 @@ def _std(
     draws: Mean | None,
     theta: Array,
 ) -> Array:
-    (inputs, process), unit = regression, space.to_unit(space.spoiled(theta))
+    inputs, process = regression
+    unit = space.to_unit(space.nan_outside(theta))
     variance = error.variance(process, inputs(unit))
     if draws is not None:
         variance += ((jax.vmap(Mean.__call__, (0, None))(draws, unit) - mean(unit)) ** 2).mean(0)

@@ -11,31 +11,13 @@ from jaxtyping import Array, Float
 
 from jaxemu._jax.precision import matmul
 from jaxemu._jax.tracing import joined, stack_columns
-from jaxemu.core.prediction import Prediction, in_quadrature, root, spread_of, unit_of
+from jaxemu.core.prediction import Prediction, in_quadrature, safe_sqrt, unit_of
 from jaxemu.core.stored import Stored
 from jaxemu.emulator.alignment import Axis
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.layer import Layer
 
 Values = Mapping[str, Any]
-
-
-class Spread(NamedTuple):
-    """An error: `vectors` times independent normal `amplitudes`, and an `independent` part.
-
-    `shared` is the standard deviation of the first. Where it is enough, XLA skips the vectors.
-    """
-
-    amplitudes: Float[Array, " r"]
-    vectors: Float[Array, "r rows columns"]
-    shared: Float[Array, "rows columns"]
-    independent: Float[Array, "rows columns"]
-
-    def around(self, mean: Array, relative: bool) -> Prediction:
-        """The prediction with this error, in the shape of `mean`."""
-        vectors = self.vectors.reshape(len(self.vectors), *mean.shape)
-        shared, own = self.shared.reshape(mean.shape), self.independent.reshape(mean.shape)
-        return Prediction.of(mean, self.amplitudes, vectors, own, relative, shared)
 
 
 class _Tables(NamedTuple):
@@ -100,35 +82,46 @@ class Surface(Stored, kind="surface"):
         total = total.reshape(basis.shape[1:])
         return self._across(values, total if early else self._down(values, total, t), x)
 
-    def spread(
+    def error(
         self,
         values: Values,
         t: Float[Array, " rows"],
         x: Float[Array, "#rows columns"],
         moving: bool = False,
-    ) -> Spread:
-        """The error of a call. Those of the layers are independent of each other.
+    ) -> Prediction:
+        """The error of a call, about zero. Those of the layers are independent of each other.
 
         `moving` says that x depends on the values, so that a batch cannot share its modes.
         """
-        (basis, tail, rest), amplitudes, vectors, start = self.tables, [], [], 0
-        for layer in self.layers:
+        basis, tail, rest = self.tables
+        layers = self.layers
+        of_layers, vectors = [], []
+        start = 0
+        for layer in layers:
             count = len(layer.basis.vectors)
-            amplitudes.append(layer.amplitudes(_inputs(layer, values))[:count])
-            vectors.append(basis[start + 1 : start + 1 + count])
+            of_layers.append(layer.amplitudes(_inputs(layer, values))[:count])
+            vectors.append(basis[start + 1 : start + 1 + count])  # the first row is the mean
             start += 1 + count
-        sizes = jnp.concatenate([*amplitudes, jnp.ones(len(tail))])
+        amplitudes = jnp.concatenate([*of_layers, jnp.ones(len(tail))])
+        of_bases, of_tails = zip(*(layer.sources for layer in layers), strict=True)
+
         curves = self._down(values, jnp.concatenate([*vectors, tail]), t)
-        modes, columns = self._across(values, curves, x), self.columns
+        columns = self.columns
         moving |= any(axis and axis.alignment for axis in (self.rows, columns))
-        if columns is None or not moving or columns.spline.is_sparse(x):
-            shared = spread_of(sizes, modes)
-        else:
+        correlated_std = None
+        if columns is not None and moving and not columns.spline.is_sparse(x):
+            # Summing the squares before interpolating lets XLA skip the modes for `std`.
             unit = unit_of(jnp.abs(curves).max((0, 2)))[:, None]
             place = columns.place(values, x)
-            shared = unit * root(columns.spline.sum_of_squares(sizes**2, curves / unit, place))
-        rests = self._across(values, self._down(values, rest, t), x)
-        return Spread(sizes, modes, shared, in_quadrature(list(rests)))
+            squares = columns.spline.sum_of_squares(amplitudes**2, curves / unit, place)
+            correlated_std = unit * safe_sqrt(squares)
+        return Prediction.of_error(
+            amplitudes,
+            self._across(values, curves, x),
+            in_quadrature(list(self._across(values, self._down(values, rest, t), x))),
+            of_bases + of_tails,
+            correlated_std,
+        )
 
     def first(self, count: int) -> "Surface":
         """The sum of the first `count` emulators."""
@@ -141,7 +134,8 @@ class Surface(Stored, kind="surface"):
         self, t: Float[np.ndarray, " rows"] | None, x: Float[np.ndarray, " x"] | None
     ) -> "Surface":
         """The same function, faster, for these t or x alone. It is not for saving."""
-        surface, rows, columns = self, self.rows, self.columns
+        surface = self
+        rows, columns = self.rows, self.columns
         if t is not None and rows and not rows.alignment and len(t) <= len(rows.spline.nodes):
             mixing = rows.spline.matrix(t)
             tables = _Tables(*(mixing @ table for table in self.tables))
@@ -174,9 +168,3 @@ class Surface(Stored, kind="surface"):
 
 def _inputs(layer: Layer, values: Values) -> Array:
     return stack_columns([values[name] for name in layer.space.names])
-
-
-def combined(spreads: Sequence[Spread]) -> Spread:
-    """The error of a sum of independent terms."""
-    amplitudes, vectors, *sizes = zip(*spreads, strict=True)
-    return Spread(jnp.concatenate(amplitudes), jnp.concatenate(vectors), *map(in_quadrature, sizes))

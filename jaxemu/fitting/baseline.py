@@ -8,44 +8,78 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.basis import expand
+from jaxemu.core.function import Plain, as_model, own_parameters
+from jaxemu.core.model import Model
 from jaxemu.core.space import Space
-from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.layer import Layer
 from jaxemu.emulator.runs import Runs, checked_outputs, flat_transformed, held_out_weights
 from jaxemu.fitting import cokriging as borrowing
 from jaxemu.fitting.default import overfit
 from jaxemu.fitting.recipe import Recipe
-from jaxemu.fitting.training import fit_layer, reduced
+from jaxemu.fitting.training import TAIL_MODES, fit_layer, reduced
 from jaxemu.gp.uncertainty import ANCHORS
 
-Baseline = Emulator | Callable[[Float[np.ndarray, "n d"]], Any]
+Baseline = Model | Callable[[Float[np.ndarray, "n d"]], Any]
 
 FREE_RUNS = (128, 192, 256, 384, 512, 768, 1024)
 ERROR_SHARE = 0.3  # of the difference's error; in quadrature it adds 4%
 # On so many runs each kernel costs more than all of the difference, so one is tried first.
 ONE_KERNEL_RUNS = 384
+ERROR_PROBES = 16  # the points over which the error of a Model is averaged
 MAX_ADJUSTING_RUNS = 400  # more runs learn the difference well enough by themselves
 
 
-def emulator_layers(
-    baseline: Emulator, space: Space, shape: tuple[int, ...], transform: str | None
-) -> tuple[Layer, ...]:
-    """The layers of an emulator, if it can stand under one of this space, shape and transform."""
-    for what, theirs, ours in (
-        ("parameters", baseline.space.names, space.names),
-        ("output shape", baseline.shape, shape),
-        ("transform", baseline.transform, transform),
-    ):
-        if theirs != ours:
-            raise ValueError(
-                f"The baseline emulator has the {what} {theirs}, but this fit has {ours}. Wrap it "
-                "in a function that converts, and pass that."
-            )
+@dataclasses.dataclass(frozen=True)
+class ModelAsFunction:
+    """A Model that is not one emulator of the fit's parameters, and so must be emulated again."""
+
+    model: Model
+    space: Space
+
+    def __call__(self, theta: Float[np.ndarray, "*batch d"]) -> Any:
+        return self.model(self.named(theta))
+
+    def named(self, theta: Float[np.ndarray, "*batch d"]) -> dict[str, np.ndarray]:
+        columns = dict(zip(self.space.names, np.moveaxis(theta, -1, 0), strict=True))
+        return own_parameters(self.model, columns)
+
+    def with_its_error(self, layer: Layer, transform: str | None) -> Layer:
+        """The layer that emulates this model, with the model's mean error added to its own."""
+        prediction = self.model.predict(self.named(self.space.sample(ERROR_PROBES)))
+        outputs = len(layer.rest)
+        unit = np.reshape(prediction.mean, (-1, outputs)) if transform == "log" else np.ones((1, 1))
+        modes = np.reshape(prediction.modes, (ERROR_PROBES, -1, outputs)) / unit[:, None]
+        independent = np.reshape(prediction.independent_std, (-1, outputs)) / unit
+        rows = np.r_[layer.tail, modes.reshape(-1, outputs) / ERROR_PROBES**0.5]
+        # Rotating the rows keeps the covariance that they sum to, and puts the largest first.
+        scaled = rows / layer.basis.scale
+        rows = np.linalg.eigh(scaled @ scaled.T)[1][:, ::-1].T @ rows
+        variance = layer.rest**2 + (independent**2).mean(0) + (rows[TAIL_MODES:] ** 2).sum(0)
+        return dataclasses.replace(layer, tail=rows[:TAIL_MODES], rest=np.sqrt(variance))
+
+
+def checked(
+    baseline: Baseline | None, space: Space, shape: tuple[int, ...], transform: str | None
+) -> tuple[Layer, ...] | Callable[[np.ndarray], Any]:
+    """The baseline as layers that can stand under the fit, or else as a function to emulate."""
+    if baseline is None:
+        return ()
+    if not callable(baseline):
+        raise ValueError("The baseline must be a function of the parameters, or a Model.")
+    model = as_model(baseline)
+    if isinstance(model, Plain):
+        return baseline
+    if model.shape != shape:
+        raise ValueError(f"The baseline has the output shape {model.shape}, but y has {shape}.")
+    function = ModelAsFunction(model, space)
     try:
-        baseline.space.stack(space.corners())
+        model.inputs(function.named(space.corners()))
     except ValueError as error:
-        raise ValueError(f"The baseline emulator does not cover the domain: {error}") from None
-    return baseline.layers
+        raise ValueError(f"The baseline does not cover the domain: {error}") from None
+    engine = model.engine
+    if engine is not None and (engine.space.names, engine.transform) == (space.names, transform):
+        return engine.layers
+    return function
 
 
 def evaluate(

@@ -62,8 +62,9 @@ def fit(
         seed: The same seed gives the same model.
         noise: Known standard deviations, in the units of `y`: one number, one for each run (n,),
             one for each output, or an array that broadcasts to the shape of `y`.
-        baseline: A cheap function from an array of parameters to outputs like `y`, or an emulator
-            of cheaper runs. The runs then teach only the difference, or the ratio under "log".
+        baseline: A cheap function from an array of parameters to outputs like `y`, or any Model,
+            such as an emulator of cheaper runs. The runs then teach only the difference, or the
+            ratio under "log".
         components: The number of principal components, or as a float the share of the variance
             below which one is left out.
         kernel: "squared_exponential", "matern52" or "matern32".
@@ -77,12 +78,8 @@ def fit(
         recipe = recipe.resolved(len(theta))
         y = _checked_runs(theta, y, transform)
         noise = checked_noise(noise, y, transform)
-        if isinstance(baseline, Emulator):
-            layers = baselines.emulator_layers(baseline, space, y.shape[1:], transform)
-            return _fit(space, theta, y, noise, layers, recipe, progress)
-        if baseline is not None and not callable(baseline):
-            raise ValueError("The baseline must be a function of the parameters, or an emulator.")
-        return _fit(space, theta, y, noise, baseline or (), recipe, progress)
+        given = baselines.checked(baseline, space, y.shape[1:], transform)
+        return _fit(space, theta, y, noise, given, recipe, progress)
 
 
 def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emulator:
@@ -122,7 +119,10 @@ def _fit(
             space, theta, flat - known(theta), flat_noise, recipe._replace(method="map"), show
         )
         emulated, details = baselines.function_layer(known, theta, trial[:2], recipe, show)
-        given, source = (emulated,), {"kind": "function", **details}
+        if isinstance(baseline, baselines.ModelAsFunction):
+            emulated = baseline.with_its_error(emulated, transform)
+        given = (emulated,)
+        source = {"kind": "function", **details}
     below, optimism = given, 1.0
     if given and noise is None and recipe.preset is None:
         below, optimism = baselines.adjusted(given, space, theta, flat, recipe)
@@ -169,7 +169,8 @@ def checked_design(space: Space, theta: Parameters) -> Float[np.ndarray, "n d"]:
         )
     if not MIN_RUNS <= len(design) <= MAX_RUNS:
         raise ValueError(f"A fit takes {MIN_RUNS} to {MAX_RUNS:,} runs; got {len(design):,}.")
-    for column in np.flatnonzero(np.ptp(space.to_unit(design), axis=0) < 1e-9):
+    if len(constant := np.flatnonzero(np.ptp(space.to_unit(design), axis=0) < 1e-9)):
+        column = constant[0]
         raise ValueError(
             f"Parameter {space.names[column]} (column {column}) is constant in the design, so "
             "its effect cannot be learned. Vary it, or leave it out of the space."

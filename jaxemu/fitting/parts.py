@@ -1,40 +1,66 @@
 """Fitting models made of several parts, each with its own parameters, runs and alignment."""
 
 from collections.abc import Sequence
+from functools import singledispatch
 from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxemu.core.checks import unknown_name
+from jaxemu.core.model import Model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Info
 from jaxemu.emulator.alignment import Alignment, Axis, locate
 from jaxemu.emulator.composite import Composite
-from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.runs import checked_outputs
 from jaxemu.emulator.surface import Surface
 from jaxemu.fitting.fit import checked_design, fit
 from jaxemu.numerics.spline import Spline
 
+_WHAT_PARTS_ARE = (
+    "Give a list of emulators, from `fit`, `fit_aligned` or `combine`. `jaxemu.from_function` can "
+    "join any other models."
+)
 
-def combine(space: Space, parts: Sequence[Emulator | Composite]) -> Composite:
+
+def combine(space: Space, parts: Sequence[Model]) -> Composite:
     """One model from `parts` of one shape and transform, each on some of the parameters of `space`.
 
     A part that depends on few parameters needs few runs, and a cheap part can have many.
     """
-    if not parts or not all(isinstance(part, Emulator | Composite) for part in parts):
-        raise ValueError("Give a list of emulators, from `fit`, `fit_aligned` or `combine`.")
+    if not parts:
+        raise ValueError(_WHAT_PARTS_ARE)
     corners = space.corners()
     surfaces: list[Surface] = []
     points: list[np.ndarray] = []
     for index, part in enumerate(parts):
+        own_surfaces, own_points = _surfaces_of(part)
         _check_part(index, part, parts[0], dict(zip(space.names, corners.T, strict=True)))
-        surfaces += part.surfaces if isinstance(part, Composite) else [Surface.of([part])]
-        points += part.points if isinstance(part, Composite) else [np.zeros((1, 0))]
+        surfaces += own_surfaces
+        points += own_points
     info = Info(parts=[part.info for part in parts])
     first = parts[0]
-    return Composite(tuple(surfaces), tuple(points), space, first.shape, first.transform, info=info)
+    return Composite(
+        tuple(surfaces), tuple(points), space, first.shape, _transform(first), info=info
+    )
+
+
+@singledispatch
+def _surfaces_of(part: Any) -> tuple[Sequence[Surface], Sequence[np.ndarray]]:
+    """A part as surfaces, and the points at which each is evaluated."""
+    if not isinstance(part, Model) or part.engine is None:
+        raise ValueError(_WHAT_PARTS_ARE)
+    return [Surface.of([part.engine])], [np.zeros((1, 0))]
+
+
+@_surfaces_of.register
+def _(part: Composite) -> tuple[Sequence[Surface], Sequence[np.ndarray]]:
+    return part.surfaces, part.points
+
+
+def _transform(part: Model) -> str | None:
+    return "log" if part.is_logarithmic else None
 
 
 def fit_aligned(
@@ -80,10 +106,10 @@ def fit_aligned(
 
 
 def _check_part(index: int, part: Any, first: Any, corners: dict[str, np.ndarray]) -> None:
-    if (part.shape, part.transform) != (first.shape, first.transform):
+    if (part.shape, _transform(part)) != (first.shape, _transform(first)):
         raise ValueError(
-            f"Part {index} has shape {part.shape} and transform {part.transform!r}, but part 0 has "
-            f"{first.shape} and {first.transform!r}."
+            f"Part {index} has shape {part.shape} and transform {_transform(part)!r}, but part 0 "
+            f"has {first.shape} and {_transform(first)!r}."
         )
     if unknown := [name for name in part.space.names if name not in corners]:
         raise ValueError(f"Part {index}: {unknown_name(unknown[0], list(corners))}")

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import einsum, matmul
-from jaxemu.core.model import call
-from jaxemu.inference.functions import Named
-from jaxemu.inference.model_error import whiten_with_modes
-from jaxemu.inference.noise import FixedNoise
+from jaxemu.core.function import Named
+from jaxemu.inference.noise import FixedNoise, whiten_with_modes
 from jaxemu.inference.posterior import Posterior, require_posterior
 
 
@@ -70,8 +69,8 @@ def fisher(posterior: Posterior, params: Named) -> Forecast:
         raise ValueError("The derivatives are not finite there. Is the point inside the domain?")
     from_mean = slopes @ slopes.T
     from_covariance = 0.5 * np.einsum("aij,bji->ab", changes, changes, optimize=True)
-    if likelihood.freedom is not None:  # the multivariate t's information about its location
-        total = likelihood.freedom + len(likelihood.data)
+    if likelihood.student_dof is not None:  # the multivariate t's information about its location
+        total = likelihood.student_dof + len(likelihood.data)
         from_mean *= total / (total + 2)
     return Forecast(posterior.names, theta, from_mean, from_covariance, prior)
 

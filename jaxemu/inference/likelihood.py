@@ -1,5 +1,6 @@
 """The likelihood of a data vector, as a plain JAX function of named parameters."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -11,46 +12,58 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import matmul
-from jaxemu._jax.tracing import stack_columns
-from jaxemu.core.checks import unknown_name
-from jaxemu.core.model import call
+from jaxemu._jax.tracing import is_traced, stack_columns
+from jaxemu.core.function import DomainSurvey, Named, Opaque, Plain, as_model, own_parameters
+from jaxemu.core.model import Model
 from jaxemu.core.space import Parameters, Space
-from jaxemu.core.stored import Stored
+from jaxemu.core.stored import Node
 from jaxemu.covariance.matrices import finite_array, kept_bins
-from jaxemu.inference.functions import EMULATORS, Named, Opaque, own_parameters
-from jaxemu.inference.model_error import flat_modes, predicted_error, whiten_with_modes
-from jaxemu.inference.noise import FixedNoise, Noise, mock_correction, noise_of
+from jaxemu.inference.noise import (
+    PROBES,
+    FixedNoise,
+    Noise,
+    mock_correction,
+    noise_of,
+    whiten_with_modes,
+)
 
-_FEWEST = 1000
+_FEWEST_FLOAT32_VALUES = 1000
+# The part of a model's error that is independent between bins costs a dense factorisation. It is
+# left out if it adds less than this to the expected chi^2 at every one of a few probe points.
+_NEGLIGIBLE_CHI2 = 0.01
 
 
-class Likelihood(Stored):
+class Likelihood(Node):
     """ln p(data | params). Call it with a mapping of names to values; leading axes broadcast.
 
     Args:
-        model: An emulator, or a differentiable function from such a mapping to the data's shape.
+        model: A `Model`, or a differentiable function from such a mapping to the data's shape. The
+            errors and domains of the models that a function calls are found and used.
         data: The measurement. Its flattened order is that of the covariance and of `keep`.
         covariance: A matrix, a `CovarianceEmulator`, or a function of the parameters.
         keep: The scale cut: a Boolean mask, a slice or indices.
-        model_error: True adds the error that `model.predict` reports at each point, if the model
-            has one. Modes (r, *shape), or a function that returns them, add sum_r mode mode^T.
+        model_error: True adds the model's own error at each point. Modes (r, *shape), or a function
+            that returns them, add sum_r mode mode^T in its place.
         mocks, correction: For a sample covariance from this many mocks about their own mean:
             "hartlap" scales the precision by (mocks - k - 2) / (mocks - 1), and "student-t"
             integrates over the true covariance.
-        domain: The spaces on which a plain function is defined, for priors to respect.
+        domain: Further spaces to which the parameters are confined.
     """
 
     data: Float[np.ndarray, " k"]
     keep: Int[np.ndarray, " k"]
     noise: Noise
-    modes: Float[np.ndarray, "r k"] | None
+    modes: Float[np.ndarray, "r k"] | None  # constant ones that could not be added to `noise`
     model: Opaque
-    error: Opaque | None
+    error_function: Opaque | None  # the user's own modes
+    parts: Opaque  # the model, and whatever else is a function of the parameters
     shape: tuple[int, ...] = eqx.field(static=True)
     domains: tuple[Space, ...] = eqx.field(static=True)
-    names: tuple[str, ...] | None = eqx.field(static=True)  # None if a plain function decides
-    freedom: int | None = eqx.field(static=True)  # of the Student-t form
+    # How much of the model's own error is added: "all", only its "modes", or None.
+    own_error: str | None = eqx.field(static=True)
+    student_dof: int | None = eqx.field(static=True)  # the degrees of freedom of the Student-t form
 
     def __init__(
         self,
@@ -64,80 +77,111 @@ class Likelihood(Stored):
         correction: Literal["hartlap", "student-t"] | None = None,
         domain: Space | Sequence[Space] = (),
     ) -> None:
-        if not callable(model):
-            raise ValueError("The model must be an emulator or a function of named parameters.")
         values = finite_array(data, "The data")
-        keep = kept_bins(slice(None) if keep is None else keep, values.size)
-        functions = [part for part in (model, covariance, model_error) if callable(part)]
-        spaces = [part.space for part in functions if hasattr(part, "space")]
-        self.model, self.shape = Opaque(model), values.shape
-        self.data, self.keep = values.ravel()[keep], keep
+        self.shape = values.shape
+        self.keep = kept_bins(slice(None) if keep is None else keep, values.size)
+        self.data = values.ravel()[self.keep]
+
+        parts = [as_model(model), *map(as_model, filter(callable, (covariance, model_error)))]
+        self.model = Opaque(parts[0])
+        self.parts = Opaque(parts)
+        spaces = [part.space for part in parts if part.space is not None]
         self.domains = (*spaces, *(domain if isinstance(domain, Sequence) else [domain]))
         if not all(isinstance(space, Space) for space in self.domains):
             raise ValueError("`domain` must be a Space, such as `emulator.space`, or several.")
-        known = tuple(dict.fromkeys(name for space in self.domains for name in space.names))
-        self.names = known if all(isinstance(part, EMULATORS) for part in functions) else None
-        scale, self.freedom = mock_correction(correction, mocks, len(keep), callable(covariance))
+
+        varies = callable(covariance)
+        scale, self.student_dof = mock_correction(correction, mocks, len(self.keep), varies)
         modes = None
         if not (callable(model_error) or isinstance(model_error, bool | None)):
-            modes = flat_modes(finite_array(model_error, "`model_error`"), values.size)[:, keep]
-        self.noise, self.modes = noise_of(covariance, values.size, keep, scale, modes)
-        if model_error is True and hasattr(model, "predict") and hasattr(model, "space"):
-            self.error = Opaque(predicted_error(model, self.noise, keep))
-        else:
-            self.error = Opaque(model_error) if callable(model_error) else None
+            modes = self._kept_modes(finite_array(model_error, "`model_error`"))
+        self.noise, self.modes = noise_of(covariance, values.size, self.keep, scale, modes)
+        self.error_function = Opaque(model_error) if callable(model_error) else None
+        self.own_error = "all" if model_error is True else None
+        if self.own_error and isinstance(parts[0], Model):
+            probes = parts[0].space.sample(PROBES)
+            self.own_error = self._error_needed(parts[0].predict(probes).independent_std)
 
     def __call__(self, params: Parameters) -> Float[Array, " *batch"]:
-        return call(_evaluate, self, self.named(params))[0]
+        return self._evaluate(params)[0]
 
     def __repr__(self) -> str:
         return f"Likelihood({len(self.data)} of {math.prod(self.shape)} bins)"
 
     def chi2(self, params: Parameters) -> Float[Array, " *batch"]:
         """The residual's squared length under the whole covariance, model error included."""
-        return call(_evaluate, self, self.named(params))[1]
+        return self._evaluate(params)[1]
 
     def with_data(self, data: ArrayLike) -> "Likelihood":
         """The same likelihood of other data, uncut, which needs no new compilation."""
         values = data if isinstance(data, jax.core.Tracer) else finite_array(data, "The data")
         if values.shape != self.shape:
             raise ValueError(f"The data must have shape {self.shape}; got {values.shape}.")
-        return eqx.tree_at(lambda old: old.data, self, values.ravel()[self.keep])
+        return self._replaced(data=values.ravel()[self.keep])
 
     def frozen_at(self, params: Parameters) -> "Likelihood":
         """The likelihood whose covariance and model error stay at their values at one point."""
         root = np.asarray(call(_root, self, self.named(params)), float)
-        frozen = (FixedNoise(root @ root.T), None, None)
-        return eqx.tree_at(
-            lambda old: (old.noise, old.modes, old.error), self, frozen, is_leaf=_is_part
-        )
+        noise = FixedNoise(root @ root.T)
+        return self._replaced(noise=noise, modes=None, error_function=None, own_error=None)
 
     def simulate(self, key: PRNGKeyArray, params: Parameters) -> Float[Array, " *shape"]:
         """A Gaussian mock data set for `with_data`. Bins that are cut get no noise."""
         return call(_simulate, self, key, self.named(params))
 
     def named(self, params: Parameters) -> dict[str, Any]:
-        """`params` as a dictionary of arrays, after the checks on names and domains."""
+        """`params` as a dictionary of arrays, after the checks on names and known domains."""
+        models = [part for part in self.parts.value if not isinstance(part, Plain)]
+        all_known = len(models) == len(self.parts.value)
         if not isinstance(params, Mapping):
-            if self.names is None:
+            if not all_known:
                 raise ValueError("Give the parameters as a mapping from names to values.")
-            theta = Space(dict.fromkeys(self.names, (0, 1))).stack(params, check=False)
-            params = {name: theta[..., i] for i, name in enumerate(self.names)}
-        if self.names and (unknown := [name for name in params if name not in self.names]):
-            raise ValueError(unknown_name(unknown[0], self.names))
-        for space in self.domains:
-            # Other models than emulators may have defaults for what is left out.
-            if self.names or params.keys() >= set(space.names):
-                space.stack({name: params[name] for name in space.names if name in params})
+            names = dict.fromkeys(name for space in self.domains for name in space.names)
+            theta = Space(dict.fromkeys(names, (0, 1))).stack(params, check=False)
+            params = {name: theta[..., i] for i, name in enumerate(names)}
+        known = {name for space in self.domains for name in space.names}
+        known |= {name for part in self.parts.value for name in own_parameters(part, params)}
+        # The model that gets a name which nothing takes has the best message for it.
+        unknown = {name: value for name, value in params.items() if name not in known}
+        for model in models:
+            model.inputs(own_parameters(model, params) | unknown)
+        for space in self._stated_domains(params):
+            space.stack({name: params[name] for name in space.names})
         return {
             name: value if isinstance(value, jax.Array) else finite_array(value, name)
             for name, value in params.items()
         }
 
+    def call_parts(self, params: Named) -> None:
+        """Check the names and call every function of them, for a `DomainSurvey` to watch."""
+        self.named(params)
+        self.prediction(params)
+        for part in self.parts.value[1:]:
+            part(own_parameters(part, params))
+
+    def probed_at(self, points: Named) -> "Likelihood":
+        """The same likelihood, faster if the model's independent error is negligible at `points`.
+
+        For a Model that is known from the start. A plain function has no domain to probe.
+        """
+        model = self.model.value
+        if self.own_error != "all" or not isinstance(model, Plain):
+            return self
+        free = {name: values for name, values in points.items() if np.ndim(values)}
+
+        @jax.jit
+        def independent_std(point: Named) -> Array | None:
+            prediction = model.predict({**points, **point})
+            return prediction.independent_std if prediction.sources else None
+
+        found = [independent_std({name: free[name][i] for name in free}) for i in range(PROBES)]
+        return self._replaced(own_error=None if found[0] is None else self._error_needed(found))
+
     def prediction(self, params: Named) -> Float[Array, " *shape"]:
         """The model at one point, in the data's shape."""
+        model = self.model.value
         try:
-            mean = jnp.asarray(self.model.value(own_parameters(self.model.value, params)))
+            mean = jnp.asarray(model(own_parameters(model, params)))
         except KeyError as error:
             given = ", ".join(params)
             raise ValueError(f"The model asks for {error}; the parameters are {given}.") from error
@@ -148,36 +192,81 @@ class Likelihood(Stored):
 
     def error_modes(self, params: Named) -> Float[Array, "r k"] | None:
         """The modes of the model's error that are not part of `noise` already."""
-        if self.error is None:
+        if self.error_function is not None:
+            return self._kept_modes(jnp.asarray(self.error_function.value(params)))
+        if self.own_error is None:
             return self.modes  # type: ignore[return-value]
-        modes = flat_modes(jnp.asarray(self.error.value(params)), math.prod(self.shape))
-        return modes[:, self.keep]
+        model = self.model.value
+        prediction = model.predict(own_parameters(model, params))
+        if not prediction.sources:  # a function that calls no model
+            return None
+        modes = self._kept_modes(prediction.modes.reshape(-1, prediction.mean.size))
+        if self.own_error == "modes":
+            return modes
+        return jnp.concatenate([modes, jnp.diag(prediction.independent_std.ravel()[self.keep])])
 
     def at(self, params: Named) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        """The log-likelihood and chi^2 at one point, unchecked: what samplers call."""
-        if not jax.enable_x64.value and any(s.float32_values < _FEWEST for s in self.domains):
+        """The log-likelihood and chi^2 at one point, unchecked. This is what samplers call."""
+        too_narrow = any(space.float32_values < _FEWEST_FLOAT32_VALUES for space in self.domains)
+        if too_narrow and not jax.enable_x64.value:
             raise ValueError(
-                f"float32 has under {_FEWEST} values in the range of a parameter. Work inside "
-                "jax.enable_x64(), or measure it from an origin near that range."
+                f"float32 has under {_FEWEST_FLOAT32_VALUES} values in the range of a parameter. "
+                "Work inside jax.enable_x64(), or measure it from an origin near that range."
             )
         residual = self.data - self.prediction(params).ravel()[self.keep]
         modes = self.error_modes(params)
         white, log_det = whiten_with_modes(self.noise, modes, residual[None], params)
-        chi2, bins, nu = (white**2).sum(), len(self.data), self.freedom
-        if nu is None:
+        chi2 = (white**2).sum()
+        bins = len(self.data)
+        if (nu := self.student_dof) is None:
             value = -0.5 * (chi2 + log_det + bins * math.log(2 * math.pi))
         else:
             norm = math.lgamma((nu + bins) / 2) - math.lgamma(nu / 2)
-            spread = (nu + bins) * jnp.log1p(chi2 / nu) + bins * math.log(nu * math.pi)
-            value = norm - 0.5 * (spread + log_det)
-        for space in self.domains:
-            if params.keys() >= set(space.names):
-                value = value * space.guard(stack_columns([params[name] for name in space.names]))
+            exponent = (nu + bins) * jnp.log1p(chi2 / nu) + bins * math.log(nu * math.pi)
+            value = norm - 0.5 * (exponent + log_det)
+        for space in self._stated_domains(params):
+            value = value * space.guard(stack_columns([params[name] for name in space.names]))
         return value, chi2
 
+    def _evaluate(self, params: Parameters) -> tuple[Array, Array]:
+        named = self.named(params)
+        value, chi2 = call(_evaluate, self, named)
+        has_function = any(isinstance(part, Plain) for part in self.parts.value)
+        if has_function and not is_traced(value) and (failed := np.isnan(value)).any():
+            # A model inside the function saw only traced values, and so could not refuse them.
+            point = [np.broadcast_to(column, failed.shape)[failed][0] for column in named.values()]
+            for visit in DomainSurvey(self.call_parts, list(named))(np.array([point]))[0]:
+                visit.space.stack(visit.theta)
+        return value, chi2
 
-def _is_part(node: Any) -> bool:
-    return node is None or isinstance(node, Opaque)
+    def _stated_domains(self, params: Named) -> list[Space]:
+        """The domains that no Model guards by itself, if `params` has all their names."""
+        guarded = [part.space for part in self.parts.value if not isinstance(part, Plain)]
+        return [
+            space
+            for space in self.domains
+            if not any(space is own for own in guarded) and params.keys() >= set(space.names)
+        ]
+
+    def _error_needed(self, independent_std: Any) -> str:
+        """The `own_error` that these independent errors at the probe points call for."""
+        std = np.asarray(independent_std, float).reshape(PROBES, -1)
+        if self.keep.max() >= std.shape[1]:
+            raise ValueError(f"The model gives {std.shape[1]} values, fewer than there are data.")
+        if (weights := self.noise.largest_weights()) is None:
+            return "all" if std.any() else "modes"
+        return "modes" if (std[:, self.keep] ** 2 @ weights).max() < _NEGLIGIBLE_CHI2 else "all"
+
+    def _kept_modes(self, modes: Float[Any, "r *shape"]) -> Float[Any, "r k"]:
+        bins = math.prod(self.shape)
+        if modes.ndim < 2 or math.prod(modes.shape[1:]) != bins:
+            raise ValueError(f"The error's modes must have shape (r, {bins}); got {modes.shape}.")
+        return modes.reshape(len(modes), bins)[:, self.keep]
+
+    def _replaced(self, **fields: Any) -> "Likelihood":
+        other = copy.copy(self)
+        other.__dict__.update(fields)
+        return other
 
 
 def _evaluate(likelihood: Likelihood, params: Named) -> tuple[Array, Array]:
@@ -188,11 +277,13 @@ def _evaluate(likelihood: Likelihood, params: Named) -> tuple[Array, Array]:
 def _root(likelihood: Likelihood, params: Named) -> Float[Array, "k k+r"]:
     if any(value.ndim for value in params.values()):
         raise ValueError("Give one value for each parameter.")
-    lower, modes = likelihood.noise.cholesky(params), likelihood.error_modes(params)
+    lower = likelihood.noise.cholesky(params)
+    modes = likelihood.error_modes(params)
     return lower if modes is None else jnp.hstack([lower, modes.T])
 
 
 def _simulate(likelihood: Likelihood, key: PRNGKeyArray, params: Named) -> Array:
-    root, mean = _root(likelihood, params), likelihood.prediction(params)
+    root = _root(likelihood, params)
+    mean = likelihood.prediction(params)
     noise = matmul(root, jax.random.normal(key, root.shape[1:]))
     return mean.ravel().at[likelihood.keep].add(noise).reshape(mean.shape)

@@ -1,5 +1,6 @@
-"""The covariance of the data: fixed, emulated or computed, behind one interface."""
+"""The covariance of the data: fixed, emulated or computed, and with the model's error added."""
 
+from functools import singledispatch
 from typing import Any
 
 import equinox as eqx
@@ -9,11 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxemu._jax.precision import matmul
+from jaxemu.core.function import Named, Opaque, as_model, own_parameters
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.frame import Frame
 from jaxemu.covariance.matrices import finite_array, positive_definite
-from jaxemu.inference.functions import Named, Opaque, own_parameters
 from jaxemu.numerics import linalg
+
+PROBES = 8
 
 Whitened = tuple[Float[Array, "n m"], Float[Array, ""]]
 
@@ -28,6 +31,10 @@ class Noise(eqx.Module):
     def cholesky(self, params: Named) -> Float[Array, "k k"]:
         raise NotImplementedError
 
+    def largest_weights(self) -> Float[np.ndarray, " k"] | None:
+        """About the most that the diagonal of C^-1 reaches, or None if that is not known."""
+        return None
+
 
 class FixedNoise(Noise):
     frame: Frame
@@ -41,6 +48,9 @@ class FixedNoise(Noise):
     def cholesky(self, params: Named) -> Any:
         return self.frame.root
 
+    def largest_weights(self) -> Float[np.ndarray, " k"]:
+        return (self.frame.inverse**2).sum(1)
+
 
 class EmulatedNoise(Noise):
     emulator: Opaque
@@ -50,6 +60,11 @@ class EmulatedNoise(Noise):
 
     def cholesky(self, params: Named) -> Float[Array, "k k"]:
         return self.emulator.value.cholesky(own_parameters(self.emulator.value, params))
+
+    def largest_weights(self) -> Float[np.ndarray, " k"]:
+        emulator = self.emulator.value
+        white, _ = emulator.whiten(np.eye(emulator.bins), emulator.space.sample(PROBES))
+        return (np.asarray(white, float) ** 2).sum(-1).max(0)
 
 
 class ComputedNoise(Noise):
@@ -69,6 +84,29 @@ class ComputedNoise(Noise):
 
 def whiten_by(lower: Float[Array, "k k"], vectors: Float[Array, "n k"]) -> Whitened:
     return linalg.solve_lower(lower, vectors.T).T, 2 * jnp.log(jnp.diag(lower)).sum()
+
+
+def whiten_with_modes(
+    noise: Noise, modes: Float[Array, "r k"] | None, vectors: Float[Array, "n k"], params: Named
+) -> Whitened:
+    """`Noise.whiten` for C + modes^T modes. With few modes, only an r x r matrix is factorised."""
+    if modes is None:
+        return noise.whiten(vectors, params)
+    both, log_det = noise.whiten(jnp.concatenate([vectors, modes]), params)
+    white, modes = both[: len(vectors)], both[len(vectors) :]
+    if len(modes) >= white.shape[1]:
+        white, extra = whiten_by(_cholesky_plus_one(matmul(modes.T, modes)), white)
+        return white, log_det + extra
+    # This is Woodbury's identity as a sum of squares: the residual that the best amplitudes of the
+    # modes leave, and those amplitudes. The usual difference cancels when the modes dominate.
+    lower = _cholesky_plus_one(matmul(modes, modes.T))
+    half, extra = whiten_by(lower, matmul(white, modes.T))
+    amplitudes = linalg.solve_lower(lower, half.T, transposed=True).T
+    return jnp.hstack([white - matmul(amplitudes, modes), amplitudes]), log_det + extra
+
+
+def _cholesky_plus_one(gram: Float[Array, "r r"]) -> Float[Array, "r r"]:
+    return linalg.cholesky(gram + jnp.eye(len(gram), dtype=gram.dtype))
 
 
 def mock_correction(
@@ -94,16 +132,13 @@ def mock_correction(
     return (mocks - 1) / (mocks - bins), int(mocks - bins)
 
 
+@singledispatch
 def noise_of(
     covariance: Any, bins: int, keep: np.ndarray, scale: float, modes: np.ndarray | None
 ) -> tuple[Noise, np.ndarray | None]:
     """The covariance of the kept bins, and the constant modes that could not be added to it."""
-    if isinstance(covariance, CovarianceEmulator):
-        if covariance.bins != bins:
-            raise ValueError(f"The covariance has {covariance.bins} bins for {bins} data.")
-        return EmulatedNoise(Opaque(covariance.cut(keep))), modes
     if callable(covariance):
-        return ComputedNoise(Opaque(covariance), keep, bins), modes
+        return ComputedNoise(Opaque(as_model(covariance)), keep, bins), modes
     matrix = finite_array(covariance, "The covariance")
     if matrix.shape != (bins, bins):
         raise ValueError(
@@ -112,3 +147,12 @@ def noise_of(
     advice = "A sample covariance needs more mocks than bins."
     matrix = scale * positive_definite(matrix[np.ix_(keep, keep)], "The covariance", advice=advice)
     return FixedNoise(matrix if modes is None else matrix + modes.T @ modes), None
+
+
+@noise_of.register(CovarianceEmulator)
+def _emulated_noise(
+    covariance: CovarianceEmulator, bins: int, keep: np.ndarray, _: float, modes: np.ndarray | None
+) -> tuple[Noise, np.ndarray | None]:
+    if covariance.bins != bins:
+        raise ValueError(f"The covariance has {covariance.bins} bins for {bins} data.")
+    return EmulatedNoise(Opaque(covariance.cut(keep))), modes

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu._jax.dispatch import call
 from jaxemu.core.checks import require_integer
-from jaxemu.core.model import call
-from jaxemu.inference.functions import Named
+from jaxemu.core.function import Named
 from jaxemu.inference.posterior import Posterior, require_posterior
 
 _CANDIDATES = 64
@@ -85,7 +85,10 @@ def find_peaks(
     else:
         candidates = _given_start(posterior, start)
     values = np.array([_finite_value(posterior, position) for position in candidates])
-    ends = [_climb(objective, candidates[i]) for i in np.argsort(-values)[:starts]]
+    ends = [
+        _climb(objective, candidates[i])
+        for i in np.argsort(-values)[: min(starts, np.isfinite(values).sum())]
+    ]
     ends.sort(key=lambda end: -end.value)
     if not ends[0].settled:
         message = "The search for the peak was still climbing. Start nearer, or use float64."
@@ -111,7 +114,9 @@ def _given_start(posterior: Posterior, start: Named) -> Float[np.ndarray, "n d"]
 
 def _finite_value(posterior: Posterior, position: Vector) -> float:
     value, gradient = evaluate(posterior, position)
-    if np.isfinite(value + gradient.sum()):
+    if np.isfinite(value + gradient.sum()) or (
+        value == -np.inf and posterior.prior.has_curved_edge
+    ):
         return value
     params = {name: float(x) for name, x in posterior.constrain(position).items()}
     place = ", ".join(f"{name} = {x:.5g}" for name, x in params.items())
@@ -122,7 +127,7 @@ def _finite_value(posterior: Posterior, position: Vector) -> float:
         cause = f" The model says: {error}"
     raise ValueError(
         f"The likelihood or its gradient is not finite at {place}, which the prior allows.{cause} "
-        "Narrow the prior, or give the Likelihood its model's `domain`."
+        "Narrow the prior."
     )
 
 

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.dispatch import call
 from jaxemu._jax.tracing import is_traced, namespace
-from jaxemu.core.checks import unknown_name
-from jaxemu.core.model import call
-from jaxemu.core.stored import Stored
+from jaxemu.core.checks import held_guard, unknown_name
+from jaxemu.core.function import Named, Opaque
+from jaxemu.core.stored import Node
 from jaxemu.covariance.matrices import finite_array
-from jaxemu.inference.functions import Named, Opaque
 from jaxemu.inference.likelihood import Likelihood
+from jaxemu.inference.noise import PROBES
 from jaxemu.inference.priors import Prior, Priors
 
 
-class Posterior(Stored):
+class Posterior(Node):
     """The likelihood times the normalised prior: p(params | data) times the evidence.
 
     Args:
@@ -39,9 +40,10 @@ class Posterior(Stored):
     ) -> None:
         if not isinstance(likelihood, Likelihood):
             raise ValueError(f"Expected a Likelihood; got a {type(likelihood).__name__}.")
-        self.likelihood = likelihood
         priors = {} if priors is None else priors
-        self._prior = Opaque(Prior(priors, likelihood.domains, likelihood.names, truncate))
+        prior = Prior(priors, likelihood.domains, likelihood.call_parts, truncate)
+        self._prior = Opaque(prior)
+        self.likelihood = likelihood.probed_at(prior.examples(PROBES))
 
     @property
     def prior(self) -> Prior:
@@ -94,7 +96,7 @@ class Posterior(Stored):
             values[name] = numpyro.sample(name, dist.ImproperUniform(support, (), ()))
         theta = jnp.stack([values[name] for name in self.names])
         numpyro.factor("log_prior", self.prior.log_prob(theta))
-        log_likelihood, chi2 = self.likelihood.at(self.complete(theta))
+        log_likelihood, chi2 = self._log_likelihood(theta)
         numpyro.factor("log_likelihood", log_likelihood)
         # A deterministic site also makes NumPyro replay the model to map its draws back. Without
         # one it would hold each dependent interval where it first saw it.
@@ -105,20 +107,16 @@ class Posterior(Stored):
         """The free parameters as one array. Fixed ones may be given, at their values."""
         if not isinstance(params, Mapping):
             raise ValueError("Give the parameters as a mapping from names to values.")
-        for name in params.keys() - {*self.names, *self.prior.fixed}:
-            raise ValueError(unknown_name(name, self.names))
+        if unknown := [name for name in params if name not in (*self.names, *self.prior.fixed)]:
+            raise ValueError(unknown_name(unknown[0], self.names))
         if missing := [name for name in self.names if name not in params]:
             raise ValueError(f"Missing parameters: {', '.join(missing)}.")
         values = {n: x if is_traced(x) else finite_array(x, n) for n, x in params.items()}
         xp = namespace(values)
         theta = xp.stack(xp.broadcast_arrays(*(values[name] for name in self.names)), axis=-1)
         for name in sorted(params.keys() & self.prior.fixed.keys()):
-            value, fixed = values[name], self.prior.fixed[name]
-            agrees = abs(value - fixed) <= 2e-7 * abs(fixed)  # also once rounded to float32
-            if is_traced(value):
-                theta = theta * jnp.where(agrees, 1.0, jnp.nan)[..., None]
-            elif not agrees.all():
-                raise ValueError(f"{name} is held at {fixed:g}; got {value}.")
+            agrees = held_guard(name, values[name], self.prior.fixed[name], "it is held at {:g}.")
+            theta = theta * agrees[..., None]
         return theta
 
     def complete(self, theta: Float[Any, " d"]) -> dict[str, Any]:
@@ -128,8 +126,14 @@ class Posterior(Stored):
     def terms(self, position: Float[Array, " d"]) -> tuple[Array, Array, Array, Array]:
         """The parameters, the log-posterior, the log-Jacobian and chi^2 at one position."""
         theta, log_jacobian = self.prior.region.constrain(position)
-        log_likelihood, chi2 = self.likelihood.at(self.complete(theta))
+        log_likelihood, chi2 = self._log_likelihood(theta)
         return theta, log_likelihood + self.prior.log_prob(theta), log_jacobian, chi2
+
+    def _log_likelihood(self, theta: Float[Array, " d"]) -> tuple[Array, Array]:
+        value, chi2 = self.likelihood.at(self.complete(theta))
+        if self.prior.has_curved_edge:  # beyond it a model gives NaN
+            value = jnp.where(jnp.isnan(value), -jnp.inf, value)
+        return value, chi2
 
     def _vector(self, position: Any) -> Any:
         if not isinstance(position, jax.Array):
@@ -151,7 +155,7 @@ def require_posterior(posterior: Any) -> Posterior:
 
 def _log_prob(posterior: Posterior, theta: Array) -> Array:
     def at(point: Array) -> Array:
-        value = posterior.likelihood.at(posterior.complete(point))[0]
+        value = posterior._log_likelihood(point)[0]
         inside = posterior.prior.region.contains(point)
         return jnp.where(inside, value + posterior.prior.log_prob(point), -jnp.inf)
 

@@ -1,7 +1,7 @@
 """Priors on named parameters, confined to where every model is defined."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxemu.core.checks import unknown_name
+from jaxemu.core.function import Named
 from jaxemu.core.space import Range, Space
+from jaxemu.inference.inner_limits import InnerLimits, missing_parameters
 from jaxemu.inference.prior_mass import log_mass
 from jaxemu.inference.region import Limit, Region
 
@@ -22,10 +23,19 @@ _TOLERATED_MASS = 0.01
 
 
 class Prior:
-    """The product of the user's priors, uniform for the rest of the domains' parameters."""
+    """The product of the user's priors, uniform for the rest of the domains' parameters.
+
+    Args:
+        domains: The spaces that are known to confine the parameters.
+        function: What will be called with them. The models inside it confine them too.
+    """
 
     def __init__(
-        self, priors: Priors, domains: Sequence[Space], known: Sequence[str] | None, truncate: bool
+        self,
+        priors: Priors,
+        domains: Sequence[Space],
+        function: Callable[[Named], Any],
+        truncate: bool,
     ) -> None:
         if not isinstance(priors, Mapping):
             raise ValueError("The priors must be a mapping from names to priors.")
@@ -33,20 +43,40 @@ class Prior:
         self._box: dict[str, tuple[float, float]] = {}
         self._distributions: dict[tuple[str, ...], Any] = {}
         for key, prior in priors.items():
-            self._add((key,) if isinstance(key, str) else key, prior, known)
-        stated = list(self._box)
+            self._add((key,) if isinstance(key, str) else key, prior)
         rest = [name for space in domains for name in space.names if name not in self.fixed]
-        self.names = tuple(dict.fromkeys([*stated, *rest]))
+        named = list(dict.fromkeys([*self._box, *rest]))
+        limits = [limit for space in domains for limit in self._limits(space)]
+
+        def of_free(params: Named) -> Any:
+            return function({**params, **self.fixed})
+
+        left_out = missing_parameters(of_free, named)
+        self.names = (*named, *left_out)
         if not self.names:
             raise ValueError("No parameter is free: give at least one a range or a distribution.")
-        limits = [limit for space in domains for limit in self._limits(space)]
-        draws = self._draw()
-        if not truncate:
-            for limit in limits:
-                _require_inside(limit, draws)
-        box = {name: self._box.get(name, (-math.inf, math.inf)) for name in self.names}
-        self.region = Region(box, limits, draws)
-        self._log_mass = log_mass(self.region, self._distributions, self._box, draws)
+        stated = self._draw()
+        box = {name: self._box.get(name, (-math.inf, math.inf)) for name in named} | left_out
+        _require_inside([] if truncate else limits, stated)
+        region = Region(box, limits, stated)
+
+        # The draws that are inside the known domains show which other limits the function has.
+        inner = InnerLimits(of_free, self.names, region.inside(stated, _DRAWS), region.box)
+        _require_inside([] if truncate else inner.linear, stated)
+        self.region = Region(box, [*limits, *inner.linear], stated)
+        points = self.region.inside(stated, _DRAWS)
+        inside, limit = inner.within_curved(points)
+        if not (inside.any() and (truncate or 1 - inside.mean() <= _TOLERATED_MASS)):
+            raise ValueError(_too_wide(1 - inside.mean(), limit))
+        self.has_curved_edge = inner.has_curved
+        self._examples = points[inside]
+        self._log_mass = log_mass(self.region, self._distributions, self._box, stated)
+        self._log_mass += math.log(inside.mean())
+
+    def examples(self, count: int) -> dict[str, Any]:
+        """Columns of `count` points at which every model is defined, and the fixed values."""
+        rows = np.resize(self._examples, (count, len(self.names)))
+        return dict(zip(self.names, rows.T, strict=True)) | self.fixed
 
     def log_prob(self, theta: Float[Array, " d"]) -> Float[Array, ""]:
         """The log-density of a point that is inside `region`, over which it integrates to 1."""
@@ -56,12 +86,10 @@ class Prior:
             total += distribution.log_prob(values.reshape(distribution.shape())).sum()
         return total
 
-    def _add(self, names: Any, prior: Any, known: Sequence[str] | None) -> None:
+    def _add(self, names: Any, prior: Any) -> None:
         if not isinstance(names, tuple) or not all(isinstance(name, str) for name in names):
             raise ValueError(f"A prior's key is a name or a tuple of names; got {names!r}.")
         for name in names:
-            if known is not None and name not in known:
-                raise ValueError(unknown_name(name, known))
             if name in self.fixed or name in self._box or names.count(name) > 1:
                 raise ValueError(f"{name} has two priors.")
         if hasattr(prior, "log_prob") and hasattr(prior, "support"):
@@ -135,13 +163,17 @@ def _support(names: tuple[str, ...], distribution: Any) -> dict[str, tuple[float
     return dict(zip(names, zip(low, high, strict=True), strict=True))
 
 
-def _require_inside(limit: Limit, draws: Mapping[str, np.ndarray]) -> None:
-    if not limit.terms.keys() <= draws.keys():
-        return
-    values = sum(factor * draws[name] for name, factor in limit.terms.items())
-    outside = np.mean((values < limit.low) | (values > limit.high))
-    if outside > _TOLERATED_MASS:
-        raise ValueError(
-            f"The prior is wider than the model's domain: {outside:.0%} of it has {limit}. Narrow "
-            f"it, or pass truncate=True to cut it off there. {limit.hint}".strip()
-        )
+def _require_inside(limits: Sequence[Limit], draws: Mapping[str, np.ndarray]) -> None:
+    for limit in limits:
+        if limit.terms.keys() <= draws.keys():
+            values = sum(factor * draws[name] for name, factor in limit.terms.items())
+            outside = np.mean((values < limit.low) | (values > limit.high))
+            if outside > _TOLERATED_MASS:
+                raise ValueError(_too_wide(outside, limit))
+
+
+def _too_wide(share: Any, limit: Any) -> str:
+    return (
+        f"The prior is wider than the model's domain: {share:.0%} of it has {limit}. Narrow "
+        f"it, or pass truncate=True to cut it off there. {limit.hint}".strip()
+    )

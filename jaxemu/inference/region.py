@@ -10,6 +10,8 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Bool, Float
 
+_FEWEST_POINTS = 64
+
 
 class Limit(NamedTuple):
     """low <= sum(factor * parameter) <= high."""
@@ -104,7 +106,26 @@ class Region:
         return jnp.where(self._closed, ndtri(reduced.clip(edge, 1 - edge)), open_ended)
 
     def contains(self, theta: Float[Array, " d"]) -> Bool[Array, ""]:
-        named, inside = dict(zip(self.names, theta, strict=True)), jnp.array(True)
+        return self._holds(dict(zip(self.names, theta, strict=True)))
+
+    def inside(self, draws: Mapping[str, np.ndarray], count: int) -> Float[np.ndarray, "n d"]:
+        """Those of the priors' `count` draws that lie inside. Names without draws are uniform.
+
+        If too few do, as when only a prior's far tail is kept, the points spread over the region.
+        """
+        rng = np.random.default_rng(1)
+        named = {
+            name: draws[name] if name in draws else rng.uniform(*self.box[name], count)
+            for name in self.names
+        }
+        points = np.column_stack(list(named.values()))[self._holds(named)]
+        if len(points) > _FEWEST_POINTS + 4 * len(self.names):
+            return points
+        positions = rng.normal(size=(count, len(self.names)))
+        return np.asarray(jax.jit(jax.vmap(self.constrain))(positions)[0], float)
+
+    def _holds(self, named: Mapping[str, Any]) -> Any:
+        inside = True
         for name in self.names:
             low, high = self.interval(name, named)
             inside &= (named[name] >= low) & (named[name] <= high)
@@ -131,5 +152,7 @@ def _tighten(
             low, high = sorted([(limit.low - most) / factor, (limit.high - least) / factor])
             box[name] = max(box[name][0], low), min(box[name][1], high)
             if box[name][0] >= box[name][1]:
-                raise ValueError(f"The priors and the domains leave no room: all has {limit}.")
+                raise ValueError(
+                    f"The priors leave no room in the domains: every point has {limit}."
+                )
     return box

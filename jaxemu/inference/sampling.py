@@ -14,9 +14,9 @@ from jaxtyping import Float
 
 from jaxemu._jax.tracing import float_type
 from jaxemu.core.checks import require_integer
+from jaxemu.core.function import Named
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.inference.chain import Chain
-from jaxemu.inference.functions import Named
 from jaxemu.inference.kernels import LIBRARIES, STRETCH, Start, Stretch, advance
 from jaxemu.inference.optimize import ConvergenceWarning, Peaks, evaluate, find_peaks
 from jaxemu.inference.posterior import Posterior, require_posterior

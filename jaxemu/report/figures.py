@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jaxemu.analysis import Validation, sweeps
+from jaxemu.core.function import as_model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.gp.process import spans
@@ -112,7 +113,7 @@ def plot_sweeps(
     """
     space, found = space or model.space, sweeps(model, space)
     layout = layout or Layout.by_index(found.at_centre.shape)
-    log = getattr(model, "transform", None) == "log" if log is None else log
+    log = as_model(model).is_logarithmic if log is None else log
     changes = np.log(found.outputs / found.at_centre) if log else found.outputs - found.at_centre
     names = space.names[:MOST_PARAMETERS]
     width = min(3.4, 12 / len(names))

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxemu import analysis
 from jaxemu.analysis import Validation
 from jaxemu.analysis.validation import FEWEST_TO_SUSPECT
+from jaxemu.core.model import Model
 from jaxemu.core.space import Space
+from jaxemu.core.stored import nodes_in
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.fitting.determination import why_undetermined
 from jaxemu.report import checks, figures, verdict
@@ -92,16 +93,15 @@ def describe(
 
 
 def describe_parts(
-    function: Any, layout: Layout, checked: list[Tested], info: Mapping[str, Any]
+    function: Model, layout: Layout, checked: list[Tested], info: Mapping[str, Any]
 ) -> Content:
-    """A spectrum that is a sum of several emulators, and so has no one set of training runs."""
+    """A model that is not one emulator, and so has no one set of training runs."""
     findings, sections = _errors(function, info, checked, Section("Errors"))
-    parts = jax.tree.leaves(function, is_leaf=lambda node: isinstance(node, Emulator))
-    sampled = [own.info.get("diagnostics") for own in parts if isinstance(own, Emulator)]
+    sampled = [own.info.get("diagnostics") for own in nodes_in(function, Emulator)]
     worst = max(filter(None, sampled), key=itemgetter("r_hat"), default=None)
     findings += [verdict.chains(worst), verdict.runs_not_kept()]
     sections += [
-        sensitivity(function, function.space, layout, log=True),
+        sensitivity(function, function.space, layout, function.is_logarithmic),
         Section("Domain", [ranges_table(function.space)]),
     ]
     return Content(f"Parameters: {len(function.space.names)}.", findings, sections)

@@ -1,7 +1,8 @@
 """One self-contained HTML report for any kind of model."""
 
 import os
-from typing import Any
+from functools import singledispatch
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,9 +10,8 @@ from jaxtyping import ArrayLike
 
 from jaxemu import analysis
 from jaxemu.core.atomic import atomic_write
-from jaxemu.core.model import Model
+from jaxemu.core.model import Fitted, require_engine, require_model
 from jaxemu.cosmo.background import last_scattering_distance
-from jaxemu.cosmo.power.grid import has_one_emulator, own_grid
 from jaxemu.cosmo.power.spectrum import PowerSpectrum
 from jaxemu.covariance import CovarianceEmulator
 from jaxemu.emulator.emulator import Emulator
@@ -22,8 +22,23 @@ from jaxemu.report.page import Content, render
 from jaxemu.report.verdict import Finding
 
 
+class _Checks(NamedTuple):
+    """The validation that was asked for."""
+
+    test: tuple[Any, ...] | None
+    test_noise: ArrayLike | None
+    folds: int | None
+    progress: bool
+
+    def require_test_of(self, *lengths: int) -> None:
+        if self.test is not None and len(self.test) not in lengths:
+            raise ValueError(
+                "test must be (theta, outputs), or for a spectrum (theta, k, z, power)."
+            )
+
+
 def write_report(
-    model: Emulator | PowerSpectrum | CovarianceEmulator,
+    model: Fitted,
     path: str | os.PathLike[str],
     *,
     test: tuple[Any, ...] | None = None,
@@ -33,7 +48,7 @@ def write_report(
     title: str = "Emulator report",
     progress: bool = True,
 ) -> list[Finding]:
-    """Validate a model, write the report to `path`, and return its verdict.
+    """Validate a Model or a power spectrum, write the report to `path`, and return its verdict.
 
     Args:
         test: Runs that the fit never saw, as (theta, outputs). A power spectrum also takes
@@ -42,26 +57,10 @@ def write_report(
         folds: Also validate by this many new fits; see `analysis.k_fold`.
         layout: How to draw the outputs; by default against their index, or against k.
     """
-    if not isinstance(model, Emulator | PowerSpectrum | CovarianceEmulator):
-        raise ValueError(
-            "A report takes an Emulator, a PowerSpectrum or a CovarianceEmulator, "
-            f"not a {type(model).__name__}."
-        )
-    if test is not None and len(test) not in (2, 4 if isinstance(model, PowerSpectrum) else 2):
-        raise ValueError("test must be (theta, outputs), or for a spectrum (theta, k, z, power).")
-    if test_noise is not None and (test is None or isinstance(model, CovarianceEmulator)):
-        raise ValueError("test_noise describes the test runs of an emulator or a spectrum.")
+    if test_noise is not None and test is None:
+        raise ValueError("test_noise describes the test runs, but there are none.")
     with jax.enable_x64():
-        if isinstance(model, CovarianceEmulator):
-            if folds:
-                raise ValueError("A covariance is cross-validated as it is fitted; give no folds.")
-            content = of_covariance.describe(model, layout, test)
-        elif isinstance(model, PowerSpectrum):
-            content = _of_power(model, layout, test, test_noise, folds, progress)
-        else:
-            layout = layout or Layout.by_index(model.shape)
-            tested = [_tested(model, model, test[0], test[1], test_noise, layout)] if test else []
-            content = _of_emulator(model, model, layout, {}, tested, folds, progress)
+        content = _describe(model, layout, _Checks(test, test_noise, folds, progress))
     page = render(title, content, model.info)
     with atomic_write(path) as file:
         file.write(page.encode())
@@ -70,7 +69,8 @@ def write_report(
 
 def power_layout(k: ArrayLike, z: ArrayLike, units: str = "1/Mpc") -> Layout:
     """Outputs against k, one slice for each redshift, drawn as k^3 P / (2 pi^2)."""
-    x, slices = np.ravel(k), tuple(f"z = {value:.3g}" for value in np.ravel(z))
+    x = np.ravel(k)
+    slices = tuple(f"z = {value:.3g}" for value in np.ravel(z))
     return Layout(x, f"k [{units}]", slices, "k³ P / 2π²", True, x**3 / (2 * np.pi**2))
 
 
@@ -87,41 +87,62 @@ def _tested(
     return Tested(validation, layout, analysis.on_test_set(model, theta, y, usual))
 
 
-def _of_emulator(
-    model: Model,
-    emulator: Emulator,
-    layout: Layout,
-    derived: dict[str, Any],
-    checked: list[Tested],
-    folds: int | None,
-    progress: bool,
+@singledispatch
+def _describe(given: Any, layout: Layout | None, checks: _Checks) -> Content:
+    model = require_model(given)
+    checks.require_test_of(2)
+    layout = layout or Layout.by_index(model.shape)
+    tested = []
+    if checks.test is not None:
+        theta, y = checks.test
+        tested = [_tested(model, model.engine, theta, y, checks.test_noise, layout)]
+    if model.engine is None and not checks.folds:
+        _require_fit(layout, model.shape)
+        return of_emulator.describe_parts(model, layout, tested, model.info)
+    return _of_engine(model, layout, {}, tested, checks)
+
+
+@_describe.register
+def _of_power(pk: PowerSpectrum, layout: Layout | None, checks: _Checks) -> Content:
+    checks.require_test_of(2, 4)
+    layout = layout or power_layout(*pk.own_grid, pk.units)
+    tested = []
+    if checks.test is not None:
+        theta, *grid, power = checks.test
+        k, z = grid or pk.own_grid
+        on_grid = pk.at(k, z, pk.units)
+        drawn = power_layout(k, z, pk.units)
+        tested = [_tested(on_grid, pk.engine, theta, power, checks.test_noise, drawn)]
+    if pk.engine is None and not checks.folds:
+        return of_emulator.describe_parts(pk.at(*pk.own_grid, pk.units), layout, tested, pk.info)
+    return _of_engine(pk, layout, _derived(pk), tested, checks)
+
+
+@_describe.register
+def _of_covariance(model: CovarianceEmulator, layout: Layout | None, checks: _Checks) -> Content:
+    checks.require_test_of(2)
+    if checks.folds:
+        raise ValueError("A covariance is cross-validated as it is fitted; give no folds.")
+    if checks.test_noise is not None:
+        raise ValueError("A covariance is tested on true matrices; give no test_noise.")
+    return of_covariance.describe(model, layout, checks.test)
+
+
+def _of_engine(
+    model: Fitted, layout: Layout, derived: dict[str, Any], tested: list[Tested], checks: _Checks
 ) -> Content:
-    if len(layout.x) * len(layout.slices) != np.prod(emulator.shape):
-        raise ValueError(f"The layout does not fit outputs of shape {emulator.shape}.")
-    if folds:
-        checked = [*checked, Tested(analysis.k_fold(emulator, folds, progress=progress), layout)]
+    emulator = require_engine(model, "Validation by folds")
+    _require_fit(layout, emulator.shape)
+    if checks.folds:
+        folded = analysis.k_fold(emulator, checks.folds, progress=checks.progress)
+        tested = [*tested, Tested(folded, layout)]
     numbering = of_emulator.Numbering.of(model.info, len(emulator.theta))
-    return of_emulator.describe(emulator, layout, derived, numbering, checked, model.info)
+    return of_emulator.describe(emulator, layout, derived, numbering, tested, model.info)
 
 
-def _of_power(
-    pk: PowerSpectrum,
-    layout: Layout | None,
-    test: tuple[Any, ...] | None,
-    test_noise: ArrayLike | None,
-    folds: int | None,
-    progress: bool,
-) -> Content:
-    layout, tested = layout or power_layout(*own_grid(pk), pk.units), []
-    if test is not None:
-        theta, *grid, power = test
-        k, z = grid or own_grid(pk)
-        fitted = pk.emulator if has_one_emulator(pk) else None
-        on_grid, drawn = pk.at(k, z, pk.units), power_layout(k, z, pk.units)
-        tested = [_tested(on_grid, fitted, pk.stack(theta), power, test_noise, drawn)]
-    if not (has_one_emulator(pk) or folds):
-        return of_emulator.describe_parts(pk.at(*own_grid(pk), pk.units), layout, tested, pk.info)
-    return _of_emulator(pk, pk.emulator, layout, _derived(pk), tested, folds, progress)
+def _require_fit(layout: Layout, shape: tuple[int, ...]) -> None:
+    if len(layout.x) * len(layout.slices) != np.prod(shape):
+        raise ValueError(f"The layout does not fit outputs of shape {shape}.")
 
 
 def _derived(pk: PowerSpectrum) -> dict[str, Any]:

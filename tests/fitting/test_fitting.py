@@ -160,8 +160,8 @@ def test_an_emulator_of_cheap_runs_serves_as_a_baseline(toy, toy_emulator):
     helped = quick(toy, dear(few), few, transform="log", baseline=toy_emulator)
     alone = quick(toy, dear(few), few, transform="log")
     assert rms(helped, toy.tests, dear(toy.tests)) < 0.3 * rms(alone, toy.tests, dear(toy.tests))
-    with pytest.raises(ValueError, match="baseline emulator has the transform"):
-        quick(toy, dear(few), few, baseline=toy_emulator)
+    with pytest.raises(ValueError, match="baseline has the output shape"):
+        quick(toy, dear(few)[:, 0], few, baseline=toy_emulator)
 
 
 def test_a_large_design_is_optimised_and_its_error_bars_hold(toy, assert_error_bars_hold):

@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu.core.checks import as_floats
+from jaxemu.core.function import from_function
+from jaxemu.core.model import Model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.cosmo.approximate import Recipe, dimensionless_power
 from jaxemu.cosmo.parameters import LIMITS, Cosmology
 from jaxemu.cosmo.power.parameters import PowerParameters
 from jaxemu.cosmo.power.spectrum import PowerSpectrum, checked_grid
-from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.runs import checked_noise, checked_outputs
 from jaxemu.fitting.fit import checked_design, fit
 
@@ -35,7 +36,7 @@ def fit_power(
     units: str = "1/Mpc",
     linear: Float[ArrayLike, "n nz nk"] | None = None,
     matter: str = "total",
-    baseline: str | Emulator | Callable[..., Any] | None = "auto",
+    baseline: str | Model | Callable[..., Any] | None = "auto",
     **options: Any,
 ) -> PowerSpectrum:
     """Fit a power spectrum to the nonlinear spectra of runs at the parameters `theta`.
@@ -48,7 +49,7 @@ def fit_power(
         linear: The runs' linear spectra, for `pk.linear`.
         matter: "total", or "cold" if the spectra leave out neutrinos.
         baseline: "auto" takes whichever of "halofit", "halofit-no-wiggle" and None does best in
-            leave-one-out. A function or an emulator is passed on to `jaxemu.fit`.
+            leave-one-out. A function or a Model is passed on to `jaxemu.fit`.
         options: Those of `jaxemu.fit`.
     """
     theta, parameters = checked_design(space, theta), PowerParameters(space, fixed, names)
@@ -159,6 +160,8 @@ def _reordered(baseline: Any, order: tuple[Any, ...]) -> Any:
     """A user's baseline, which follows the user's order of z and k, on the sorted grid."""
     if all((np.diff(index.ravel()) > 0).all() for index in order[1:]) or baseline is None:
         return baseline
-    if isinstance(baseline, Emulator):
-        return baseline.mapped(lambda rows: rows[order])
-    return lambda points: np.asarray(baseline(points))[order]
+    if not isinstance(baseline, Model):
+        return lambda points: np.asarray(baseline(points))[order]
+    if baseline.engine is not None:
+        return baseline.engine.mapped(lambda rows: rows[order])
+    return from_function(lambda params: baseline(params)[order], baseline.space)

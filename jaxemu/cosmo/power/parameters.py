@@ -13,18 +13,16 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu._jax.tracing import namespace
-from jaxemu.core.checks import as_floats, unknown_name
+from jaxemu.core.checks import as_floats, column_names, guard, held_guard, respelt, unknown_name
+from jaxemu.core.model import Model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Stored
 from jaxemu.cosmo.background import hubble_from_cmb
 from jaxemu.cosmo.names import unknown_cosmological_name
 from jaxemu.cosmo.parameters import DEFAULTS, HINTS, LIMITS, Cosmology
 from jaxemu.cosmo.quantities import MEANINGS, RULES, Quantities, Rule
-from jaxemu.emulator.composite import Composite
-from jaxemu.emulator.emulator import Emulator
 
 DERIVED_H_TOLERANCE = 0.002
-_HELD_TOLERANCE = 1e-6
 _CONVERSION_ROUNDING = 1e-5
 _OTHER_AMPLITUDE = {"sigma_8": "A_s", "A_s": "sigma_8"}
 _CMB_RULE = Rule("h", ("omega_m", "omega_b", "w_0"), hubble_from_cmb)
@@ -41,7 +39,7 @@ class PowerParameters(Stored, kind="power-parameters"):
         amplitude: An emulator of A_s / sigma_8^2, through which either can stand for the other.
     """
 
-    amplitude: Emulator | Composite | None
+    amplitude: Model | None
     space: Space = eqx.field(static=True)
     fixed: tuple[tuple[str, float | str], ...] = eqx.field(static=True)
     names: tuple[tuple[str, str], ...] = eqx.field(static=True)
@@ -51,7 +49,7 @@ class PowerParameters(Stored, kind="power-parameters"):
         space: Space,
         fixed: Mapping[str, float | str] | None = None,
         names: Mapping[str, str] | None = None,
-        amplitude: Emulator | Composite | None = None,
+        amplitude: Model | None = None,
     ) -> None:
         held, renamed = dict(fixed or {}), dict(names or {})
         standard = _standard_names([*space.names, *held], renamed)
@@ -72,9 +70,7 @@ class PowerParameters(Stored, kind="power-parameters"):
         )
         self._check_derivable()
 
-    def with_space(
-        self, space: Space, amplitude: Emulator | Composite | None = None
-    ) -> "PowerParameters":
+    def with_space(self, space: Space, amplitude: Model | None = None) -> "PowerParameters":
         """The same meanings with other free parameters, and `amplitude` if this has none."""
         return PowerParameters(
             space, dict(self.fixed), dict(self.names), self.amplitude or amplitude
@@ -119,11 +115,11 @@ class PowerParameters(Stored, kind="power-parameters"):
 
     def stack(self, params: Parameters, spare: Collection[str] = ()) -> Float[Any, "*batch d"]:
         """The free parameters as one checked array; those in `spare` may be left out."""
-        structured = isinstance(params, np.ndarray | np.void) and params.dtype.names
-        keys = structured or (params.keys() if hasattr(params, "keys") else ())
+        keys = column_names(params) or ()
         if not len(keys) or set(keys) == set(self.space.names):
             return self.space.stack(params)
-        given, renamed = {name: params[name] for name in keys}, dict(self.names)  # type: ignore
+        given = {name: params[name] for name in keys}  # type: ignore
+        renamed = dict(self.names)
         held = {name: given.pop(name) for name, _ in self.fixed if name in given}
         for name, limits in self.space.limits.items():
             if name not in given and renamed.get(name, name) in DEFAULTS:
@@ -134,6 +130,11 @@ class PowerParameters(Stored, kind="power-parameters"):
         for name, value in held.items():
             theta = theta * self._agreement(name, value, theta)[..., None]
         return theta
+
+    def accepts(self, name: str) -> bool:
+        """Whether `name` is the model's, or a cosmological one that it must not pass over."""
+        own = [*self.space.names, *dict(self.fixed)]
+        return name in own or name in MEANINGS or respelt(name, own) is not None
 
     def unknown(self, name: Any, others: Sequence[str] = ()) -> str:
         """The message for a name that neither the model takes, nor is among a caller's `others`."""
@@ -169,30 +170,29 @@ class PowerParameters(Stored, kind="power-parameters"):
         inside = abs(excess) <= _CONVERSION_ROUNDING * limits.high
         if xp is jnp:
             return result - jax.lax.stop_gradient(jnp.where(inside, excess, 0.0))
-        if not inside.all():
-            bad, converted = (np.broadcast_to(x, inside.shape)[~inside][0] for x in (value, result))
-            raise ValueError(
-                f"{name} = {bad:.7g} gives {target} = {converted:.7g}, which is outside the range "
-                f"[{limits.low:.7g}, {limits.high:.7g}]. {HINTS.get(name, '')}".strip()
+        value, result = np.broadcast_arrays(value, result)
+
+        def refusal(at: tuple[int, ...]) -> str:
+            return (
+                f"{name} = {value[at]:.7g} gives {target} = {result[at]:.7g}, which is outside the "
+                f"range [{limits.low:.7g}, {limits.high:.7g}]. {HINTS.get(name, '')}".strip()
             )
+
+        guard(inside, refusal)
         return result - excess
 
     def _agreement(self, name: str, value: Any, theta: Any) -> Any:
-        """1 where `value` is what the model holds `name` at; else NaN, or an error if concrete."""
-        derived, value = dict(self.fixed)[name] == "cmb", as_floats(value, f"Parameter {name}")
-        held = self.values(theta)["h" if derived else name]
-        xp = namespace((value, held))
-        value, held = xp.broadcast_arrays(xp.asarray(value), xp.asarray(held))
-        close = abs(value - held) <= (
-            DERIVED_H_TOLERANCE if derived else _HELD_TOLERANCE * abs(held)
+        """The guard for a `value` that is given for a parameter that the model holds."""
+        derived = dict(self.fixed)[name] == "cmb"
+        how = "derives it from the CMB's acoustic scale as" if derived else "holds it at"
+        return held_guard(
+            name,
+            as_floats(value, f"Parameter {name}"),
+            self.values(theta)["h" if derived else name],
+            f"this model {how} {{:.5g}}. Leave it out, or choose a model that varies it. "
+            f"{HINTS.get(name, '')}".strip(),
+            DERIVED_H_TOLERANCE if derived else None,
         )
-        if xp is np and not close.all():
-            how = "derives it from the CMB's acoustic scale as" if derived else "holds it at"
-            raise ValueError(
-                f"{name} = {value[~close][0]:.7g}, but this model {how} {held[~close][0]:.5g}. "
-                f"Leave it out, or choose a model that varies it. {HINTS.get(name, '')}".strip()
-            )
-        return xp.where(close, 1.0, np.nan)
 
     def _amplitude_rules(self) -> tuple[Rule, ...]:
         if (emulator := self.amplitude) is None:

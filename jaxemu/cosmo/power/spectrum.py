@@ -14,8 +14,7 @@ from jaxemu.core.checks import as_floats
 from jaxemu.core.space import Parameters, Range, Space
 from jaxemu.core.stored import Info
 from jaxemu.cosmo.parameters import Cosmology
-from jaxemu.cosmo.power.calls import Request, evaluate
-from jaxemu.cosmo.power.function import PowerFunction
+from jaxemu.cosmo.power.function import PowerFunction, Request
 from jaxemu.cosmo.power.parameters import PowerParameters
 from jaxemu.cosmo.power.terms import UNITS, Factor, Term
 from jaxemu.emulator.alignment import Axis
@@ -64,7 +63,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         parameters = PowerParameters(nonlinear.space, fixed, names, amplitude)
         own = None
         if linear is not None:
-            emulator, *grid = (linear, k, z) if isinstance(linear, Emulator) else linear
+            emulator, *grid = linear if isinstance(linear, tuple | list) else (linear, k, z)
             parameters.require(emulator.space.names, "The linear spectrum's emulator")
             own = _term("linear", emulator, grid[0], grid[1], units)
         term = _term("nonlinear", nonlinear, k, z, units)
@@ -76,15 +75,19 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         return self.linear_part is not None
 
     @property
+    def is_cold(self) -> bool:
+        """Whether this is the spectrum of dark matter and baryons, without the neutrinos."""
+        return self.info.get("matter") == "cold"
+
+    @property
     def emulator(self) -> Emulator:
         """The engine's emulator on the training grid, with its runs, for validation."""
-        first, *others = (own for term in self.terms for own in term.surface.emulators)
-        if others:
+        if self.engine is None:
             raise ValueError(
                 "This model is a sum of parts, with no one set of training runs. Validate "
                 "`pk.at(k, z)` against test runs."
             )
-        return first
+        return self.engine
 
     @property
     def baryon_factor(self) -> BaryonFactor:
@@ -97,7 +100,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         self, params: Parameters, k: ArrayLike, z: ArrayLike, units: str = "1/Mpc"
     ) -> Float[Array, "*batch_z_k"]:
         """The linear spectrum, of shape (..., nz, nk). Feedback parameters may be left out."""
-        return evaluate(self, params, k, z, Request(units, linear=True))
+        return self._values(params, k, z, Request(units, linear=True))
 
     def gravity_only(self) -> "PowerSpectrum":
         """The same model without feedback or other factors, and without their parameters."""
@@ -185,6 +188,15 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
             terms=(*self.terms, *terms),
             factor_names=(*self.factor_names, FEEDBACK),
         )
+
+
+def require_spectrum(pk: Any) -> PowerSpectrum:
+    """`pk` itself, or a ValueError if it is no power spectrum."""
+    if not isinstance(pk, PowerSpectrum):
+        raise ValueError(
+            f'Give a PowerSpectrum, as from jaxemu.load("camb"); got a {type(pk).__name__}.'
+        )
+    return pk
 
 
 def checked_grid(k: ArrayLike, z: ArrayLike, units: str) -> tuple[np.ndarray, np.ndarray]:

@@ -18,8 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.core.prediction import in_quadrature
-from jaxemu.emulator.surface import Spread
+from jaxemu.core.prediction import Prediction, in_quadrature
 from jaxemu.numerics.spline import Spline
 
 FILE = Path(__file__).with_name("tail_errors.npz")
@@ -37,13 +36,13 @@ _TIME, _LN_K = 0, 1
 Limits = tuple[float, float]
 
 
-def tail_spread(
+def error_of_tails(
     kind: str,
     limits: tuple[Limits, Limits],
     time: Float[Array, " nz"],
     ln_k: Float[Array, "#nz nk"],
     w_early: ArrayLike,
-) -> Spread:
+) -> Prediction:
     """The error of ln P at ln(1 + z) and ln k, for a term that was trained within `limits` of them.
 
     `kind` is "linear", "gravity", "baryons" for the feedback's factor, or "hydro" for a nonlinear
@@ -68,7 +67,9 @@ def tail_spread(
     in_k = _modes(jnp.where(higher[None], sides[1], sides[0]), k_gap > 0, early)
 
     modes = jnp.concatenate([in_time, in_k])
-    return Spread(jnp.ones(len(modes)), modes, in_quadrature(list(modes)), jnp.zeros_like(modes[0]))
+    sources = ((("tails", kind, limits), len(modes)),)
+    std = in_quadrature(list(modes))
+    return Prediction.of_error(jnp.ones(len(modes)), modes, jnp.zeros_like(std), sources, std)
 
 
 def _beyond(x: Array, limits: Limits) -> tuple[Array, Array]:

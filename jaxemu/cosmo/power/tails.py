@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxemu.core.archive import read_archive
-from jaxemu.core.model import Model
+from jaxemu.core.model import Fitted
+from jaxemu.core.space import Space
 from jaxemu.core.stored import decode
 from jaxemu.cosmo.approximate import sigma
 from jaxemu.cosmo.background import MAX_REDSHIFT
@@ -30,10 +31,14 @@ LN_K_REACH = 0.1
 TIME_REACH = 0.05
 
 
-class Tails(Model, kind="tails"):
+class Tails(Fitted, kind="tails"):
     """The guide in ln(1 + z) and ln k, up to a constant: a linear spectrum, and its boost."""
 
     guide: Surface
+
+    @property
+    def space(self) -> Space:
+        return self.guide.emulators[-1].space
 
     def change(
         self, values: Values, nonlinear: bool, start: tuple[Array, Array], end: tuple[Array, Array]
@@ -46,7 +51,8 @@ class Tails(Model, kind="tails"):
             name: jnp.clip(_input(values, name), limits.low, limits.high)
             for name, limits in space.limits.items()
         }
-        (nz,), nk = end[0].shape, end[1].shape[1]
+        nz = len(end[0])
+        nk = end[1].shape[1]
         rows = jnp.concatenate([jnp.broadcast_to(ln_k, (nz, nk)) for _, ln_k in (end, start)])
         both = guide(inputs, jnp.concatenate([end[0], start[0]]), rows)
         return both[:nz] - both[nz:]

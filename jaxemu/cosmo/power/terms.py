@@ -9,23 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxemu.core.checks import within
+from jaxemu.core.prediction import Prediction
+from jaxemu.core.propagation import propagated
 from jaxemu.core.space import Space
-from jaxemu.core.stored import Stored
+from jaxemu.core.stored import Node, Stored
 from jaxemu.cosmo.power.parameters import PowerParameters
-from jaxemu.cosmo.power.tail_error import tail_spread
+from jaxemu.cosmo.power.tail_error import error_of_tails
 from jaxemu.cosmo.power.tails import K_LIMITS, LN_K_REACH, TIME_REACH, Z_LIMITS, Tails, come_to_rest
-from jaxemu.emulator.surface import Spread, Surface, Values
+from jaxemu.cosmo.quantities import Quantities
+from jaxemu.emulator.surface import Surface
 
 UNITS = ("1/Mpc", "h/Mpc")
 TYPICAL_H = 0.7
-# Relative; it keeps an edge inside after rounding to float32 and a change of units.
-_SLACK = 1e-6
 
 
 class Query(NamedTuple):
     """One cosmology, and the points at which its spectrum is wanted."""
 
-    values: Values
+    values: Quantities
     k: Float[Array, "#nz nk"]
     z: Float[Array, " nz"]
     units: str
@@ -59,7 +61,8 @@ class Term(Stored, kind="power-term"):
 
     def extended_log(self, query: Query, tails: Tails) -> Float[Array, "nz nk"]:
         """The term everywhere. Beyond its range a factor levels off, and a spectrum has tails."""
-        asked, rest = self._coordinates(query), self._coordinates(query, at_rest=True)
+        asked = self._coordinates(query)
+        rest = self._coordinates(query, at_rest=True)
         value = self.surface(query.values, *rest) + self._volume(query)
         if self.role != "baryons":
             ln_h = jnp.log(query.values["h"]) if self.units == "h/Mpc" else 0.0
@@ -67,12 +70,12 @@ class Term(Stored, kind="power-term"):
             value += tails.change(query.values, self.role == "nonlinear", start, end)
         return value * self._guard(query, K_LIMITS, Z_LIMITS)
 
-    def spread(self, query: Query, extended: bool) -> Spread:
-        """The emulators' error; in the tails, that of the nearest edge."""
+    def error(self, query: Query, extended: bool) -> Prediction:
+        """The emulators' error, which in the tails is that of the nearest edge."""
         moving = query.units != self.units or len(query.k) > 1
-        return self.surface.spread(query.values, *self._coordinates(query, extended), moving)
+        return self.surface.error(query.values, *self._coordinates(query, extended), moving)
 
-    def tail_error(self, query: Query, parameters: PowerParameters) -> Spread:
+    def tail_error(self, query: Query, parameters: PowerParameters) -> Prediction:
         """The error that the tails add, which is zero inside the range."""
         kind = self.role
         if kind == "nonlinear":
@@ -84,7 +87,7 @@ class Term(Stored, kind="power-term"):
         time_limits = tuple(np.log1p(self.z_range).tolist())
         k_limits = tuple((np.log(self.k_range) + shift).tolist())
         w_early = query.values["w_early"]
-        return tail_spread(kind, (time_limits, k_limits), time, ln_k + shift, w_early)
+        return error_of_tails(kind, (time_limits, k_limits), time, ln_k + shift, w_early)
 
     def at(self, k: np.ndarray, z: np.ndarray, units: str) -> "Term":
         """The same term, faster, for these points alone. What lies in a tail stays general."""
@@ -93,7 +96,8 @@ class Term(Stored, kind="power-term"):
         return dataclasses.replace(self, surface=self.surface.at(time, ln_k))
 
     def _coordinates(self, query: Query, at_rest: bool = False) -> tuple[Array, Array]:
-        time, ln_k = jnp.log1p(query.z), jnp.log(query.k * query.k_unit(self.units))
+        time = jnp.log1p(query.z)
+        ln_k = jnp.log(query.k * query.k_unit(self.units))
         if at_rest:
             time = come_to_rest(time, np.log1p(self.z_range).tolist(), TIME_REACH)
             ln_k = come_to_rest(ln_k, np.log(self.k_range).tolist(), LN_K_REACH)
@@ -103,14 +107,14 @@ class Term(Stored, kind="power-term"):
         return 0.0 if self.role == "baryons" else 3 * jnp.log(query.k_unit(self.units))
 
     def _guard(self, query: Query, k_range: Any, z_range: Any) -> Array:
-        inside = within(query.k * query.k_unit(self.units), k_range, 2)
-        inside &= within(query.z, z_range, 2)[:, None]
+        inside = within(query.k * query.k_unit(self.units), k_range)
+        inside &= within(query.z, z_range)[:, None]
         if self.domain is not None:
             inside &= self.domain.contains({name: query.values[name] for name in self.domain.names})
         return jnp.where(inside, 1.0, jnp.nan)
 
 
-class Factor(Stored):
+class Factor(Node):
     """A user's `function(params, k, z)` of one cosmology, with k in 1/Mpc and z a column."""
 
     function: Callable[..., Any] = eqx.field(static=True)
@@ -126,18 +130,6 @@ class Factor(Stored):
                 f"The factor has shape {factor.shape}, but k and z give {shape}."
             ) from None
 
-
-def within(x: Any, limits: tuple[float, float], slacks: int = 1) -> Any:
-    """Whether `x` is inside limits that are not negative. NaN never is."""
-    return (x >= limits[0] * (1 - slacks * _SLACK)) & (x <= limits[1] * (1 + slacks * _SLACK))
-
-
-def check_axis(
-    name: str, x: np.ndarray, limits: tuple[float, float], unit: str, advice: str
-) -> None:
-    """Raise ValueError, with the axis and its limits, if any of `x` is outside them."""
-    if not (inside := within(x, limits)).all():
-        raise ValueError(
-            f"{name} = {x[~inside][0]:.7g}{unit} is outside the range "
-            f"[{limits[0]:.7g}, {limits[1]:.7g}]{unit}. {advice}".strip()
-        )
+    def error(self, query: Query) -> Prediction:
+        """The error of `log` from any models that the function calls."""
+        return propagated(lambda: self.log(query._replace(values=query.values.copy())))

@@ -1,8 +1,8 @@
 """The covariance of cosmic shear correlation functions (Morrison & Schneider 2013, App. A)."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import einsum, matmul
-from jaxemu.core.model import call
-from jaxemu.core.stored import Stored
+from jaxemu.core.stored import Node
 from jaxemu.cosmo.approximate import Recipe, linear_spectra, with_halofit
 from jaxemu.cosmo.parameters import Cosmology, Params, checked, concrete, for_each
 from jaxemu.cosmo.probes import hankel
@@ -80,10 +80,10 @@ def shear_covariance(
     edges = hankel.checked_edges(edges_arcmin)
     survey = _survey(edges, minus, spectrum == "halo-model", *_source_key(z_source, z, nz))
     noise = _noise(sigma_e, density_arcmin2, survey.line.bins)
-    return call(_for_all(recipe), survey, cosmology, area, noise)
+    return call(_for_each_cosmology, survey, cosmology, area, noise, recipe=recipe)
 
 
-class _Survey(Stored):
+class _Survey(Node):
     """All that does not depend on cosmology."""
 
     line: LineOfSight
@@ -154,12 +154,10 @@ def _noise(sigma_e: Any, density_arcmin2: Any, bins: int) -> Any:
     return sigma**2 / density * np.full(bins, _SQUARE_DEGREE / 3600)
 
 
-@cache
-def _for_all(recipe: Recipe) -> Callable[..., ShearCovariance]:
-    def for_all(survey: _Survey, cosmology: Cosmology, *rest: Any) -> ShearCovariance:
-        return for_each(_covariance, cosmology, survey, *rest, options=(recipe,))
-
-    return for_all
+def _for_each_cosmology(
+    survey: _Survey, cosmology: Cosmology, area: Array, noise: Any, recipe: Recipe
+) -> ShearCovariance:
+    return for_each(_covariance, cosmology, survey, area, noise, options=(recipe,))
 
 
 def _covariance(

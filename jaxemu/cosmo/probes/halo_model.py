@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from numpy.polynomial import chebyshev
 
 from jaxemu._jax.precision import einsum
-from jaxemu.core.stored import Stored
+from jaxemu.core.stored import Node
 from jaxemu.cosmo.parameters import Cosmology
 from jaxemu.cosmo.probes.hankel import Kernels
 from jaxemu.cosmo.variance import RADIUS_LIMITS, variance
@@ -38,7 +38,7 @@ class Halos(NamedTuple):
     terms: Float[Array, "nodes sizes terms"]  # Chebyshev polynomials of ln c
 
 
-class HaloTables(Stored):
+class HaloTables(Node):
     """Transforms of the NFW profile for every angular size, as series in ln c."""
 
     sizes: Float[np.ndarray, " sizes"]

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxemu._jax.precision import matmul
-from jaxemu.core.stored import Stored
+from jaxemu.core.stored import Node
 from jaxemu.cosmo.background import HUBBLE_DISTANCE, hubble_of, relative_growth_of
 from jaxemu.cosmo.parameters import Cosmology
 from jaxemu.cosmo.probes.tracers import Distributions, Planes, depth, redshift
@@ -31,7 +31,7 @@ class Geometry(NamedTuple):
     widths: Float[Array, " cells"]
 
 
-class LineOfSight(Stored):
+class LineOfSight(Node):
     """The redshifts at which a spectrum is needed, and the cells between them."""
 
     z: Float[Any, " nodes"]

@@ -1,36 +1,50 @@
 """Cosmic shear from any power spectrum, in the Limber approximation."""
 
+import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxemu._jax.chunks import over_rows
+from jaxemu._jax.dispatch import call
+from jaxemu._jax.precision import matmul
 from jaxemu._jax.tracing import float_type, namespace
-from jaxemu.core.checks import column_names, unknown_name
-from jaxemu.core.model import call
-from jaxemu.core.moving_prediction import predict_rows
+from jaxemu.core.checks import column_names, unknown_name, within
+from jaxemu.core.model import Model
 from jaxemu.core.prediction import Prediction
 from jaxemu.core.space import Parameters, Range, Space
-from jaxemu.core.stored import Stored
+from jaxemu.core.stored import Node
 from jaxemu.cosmo.parameters import checked
-from jaxemu.cosmo.power.spectrum import PowerSpectrum
-from jaxemu.cosmo.probes import hankel, shear_calls
-from jaxemu.cosmo.probes.limber import LineOfSight
-from jaxemu.cosmo.probes.shear_calls import Effects, Xi
+from jaxemu.cosmo.power.spectrum import PowerSpectrum, require_spectrum
+from jaxemu.cosmo.probes import hankel
+from jaxemu.cosmo.probes.limber import Geometry, LineOfSight, pair_products
 from jaxemu.cosmo.probes.tracers import Distributions
-from jaxemu.cosmo.quantities import MEANINGS
 from jaxemu.covariance.matrices import kept_bins
+
+Xi = tuple[Float[Array, "*batch pairs angles"], Float[Array, "*batch pairs angles"]]
 
 MAX_SHIFT = 0.25
 MAX_MULTIPOLE = 1e7
 _NODES = 48
 
 
-class Shear(Stored):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Effects:
+    """The costly nuisances that a call names. The others are neither compiled nor run."""
+
+    intrinsic_alignments: bool
+    redshift_shifts: bool
+
+
+class Shear(Node):
     """Tomographic shear spectra and correlation functions: `Shear(pk, z, nz)`.
 
     Pairs of source bins run (0, 0), (0, 1), ... with i <= j. `params` holds the spectrum's
@@ -52,16 +66,13 @@ class Shear(Stored):
     nuisance: Space = eqx.field(static=True)
 
     def __init__(self, pk: PowerSpectrum, z: ArrayLike, nz: ArrayLike) -> None:
-        if not isinstance(pk, PowerSpectrum):
-            raise ValueError(
-                f'pk must be a PowerSpectrum, as from jaxemu.load("camb"); got {type(pk).__name__}.'
-            )
-        if pk.info.get("matter") == "cold":
+        if require_spectrum(pk).is_cold:
             raise ValueError(
                 "This is a spectrum of cold matter, but massive neutrinos lens too. Give one of "
                 'all matter, such as "mira-titan".'
             )
-        self.pk, self.sources = pk.extended(), Distributions(z, nz)
+        self.pk = pk.extended()
+        self.sources = Distributions(z, nz)
         self.line = LineOfSight(self.sources, _NODES, margin=MAX_SHIFT)
         self.nuisance = _nuisance_space(self.line.bins)
         if shared := set(self.nuisance.names) & set(pk.space.names):
@@ -73,6 +84,10 @@ class Shear(Stored):
         return self.pk.space
 
     @property
+    def needs_float64(self) -> bool:
+        return self.pk.needs_float64
+
+    @property
     def pairs(self) -> list[tuple[int, int]]:
         """The source bins of each row of a result."""
         bins = range(self.line.bins)
@@ -80,28 +95,26 @@ class Shear(Stored):
 
     def c_ell(self, params: Parameters, ell: ArrayLike) -> Float[Array, "*batch pairs ell"]:
         """The E-mode spectra, with k = (ell + 1/2) / chi and the spin-2 prefactor."""
-        return call(shear_calls.c_ell, self, *self._stack(params), _checked_multipoles(ell))
+        return self._for_each_row(Shear._c_ell, params, _checked_multipoles(ell))
 
     def xi(self, params: Parameters, edges_arcmin: ArrayLike) -> Xi:
         """xi_plus and xi_minus on a flat sky, averaged over each annulus with weight theta."""
-        return call(shear_calls.xi, self, *self._stack(params), *_transform(edges_arcmin))
+        return self._for_each_row(Shear._xi, params, *_transform(edges_arcmin))
 
     def extrapolated_c_ell(
         self, params: Parameters, ell: ArrayLike
     ) -> Float[Array, "*batch pairs ell"]:
         """The share of `c_ell` that comes from beyond the spectrum's trained k and z."""
-        point = self._stack(params)
-        return call(shear_calls.extrapolated_c_ell, self, *point, _checked_multipoles(ell))
+        return self._for_each_row(Shear._extrapolated_c_ell, params, _checked_multipoles(ell))
 
     def extrapolated_xi(self, params: Parameters, edges_arcmin: ArrayLike) -> Xi:
         """The same for `xi`. Its kernels oscillate, so a share can be negative."""
-        point = self._stack(params)
-        return call(shear_calls.extrapolated_xi, self, *point, *_transform(edges_arcmin))
+        return self._for_each_row(Shear._extrapolated_xi, params, *_transform(edges_arcmin))
 
     def data_vector(
         self, edges_arcmin: ArrayLike, keep: Any = None, nuisance: Sequence[str] = ()
     ) -> "ShearVector":
-        """xi_plus and then xi_minus as one flat model with an error, for `Likelihood`.
+        """xi_plus and then xi_minus as one flat `Model` with an error, for `Likelihood`.
 
         Args:
             keep: The points to return, as indices or a mask: a `TwoPoint`'s `index`.
@@ -113,7 +126,10 @@ class Shear(Stored):
         for name in [nuisance] if isinstance(nuisance, str) else nuisance:
             ranges |= self._nuisance_ranges(name)
         rows = kept_bins(slice(None) if keep is None else keep, size)
-        return ShearVector(self, rows.astype(np.int32), edges, Space(ranges))
+        return ShearVector(self, rows.astype(np.int32), *_cached_transform(edges), Space(ranges))
+
+    def _for_each_row(self, at_point: Callable[..., Any], params: Parameters, *shared: Any) -> Any:
+        return call(_for_each_row, self, *self._stack(params), *shared, at_point=at_point)
 
     def _stack(self, params: Any) -> tuple[Float[Any, "*batch d"], Effects]:
         """The spectrum's parameters and then every nuisance parameter, as one checked array."""
@@ -122,7 +138,7 @@ class Shear(Stored):
             given = {name: params[name] for name in names if name in self.nuisance.names}
             params = {name: params[name] for name in names if name not in given}
             for name in params:
-                if not (name in MEANINGS or name in self.space.names or self._is_held(name)):
+                if not self.pk.parameters.accepts(name):
                     message = self.pk.parameters.unknown(name, self.nuisance.names)
                     raise ValueError(self._misnumbered(name) or message)
         parts = (
@@ -144,9 +160,6 @@ class Shear(Stored):
         )
         return unknown_name(name, self.nuisance.names, advice)
 
-    def _is_held(self, name: str) -> bool:
-        return name in dict(self.pk.parameters.fixed)
-
     def _nuisance_ranges(self, wanted: str) -> dict[str, Range]:
         pairs = self.nuisance.limits.items()
         ranges = {n: r for n, r in pairs if wanted in (n, n.rstrip("0123456789").rstrip("_"))}
@@ -157,35 +170,139 @@ class Shear(Stored):
     def __repr__(self) -> str:
         return f"Shear({self.line.bins} source bins, {self.pk!r})"
 
+    # The methods below work under jit, on one row of `_stack`.
 
-class ShearVector(Stored):
-    """The data vector of `Shear.data_vector`. It is called like an `Emulator`."""
+    def _kernels(
+        self, row: Array, effects: Effects
+    ) -> tuple[Array, Geometry, Float[Array, "bins cells"]]:
+        """The spectrum's parameters, the distances, and each bin's lensing plus alignments."""
+        line = self.line
+        count = len(self.space.names)
+        row = row * self.space.guard(row[:count]) * self.nuisance.guard(row[count:])
+        # One split, since the gradients of several slices are slow to compile.
+        theta, (A_IA,), (eta_IA,), shifts, biases = jnp.split(
+            row, np.cumsum([count, 1, 1, line.bins])
+        )
+        cosmology = self.pk.parameters.cosmology(theta)
+        geometry = line.geometry(cosmology)
+        shares = line.shares
+        if effects.redshift_shifts:
+            shares = self.sources.shifted_shares(line.cell_edges, shifts)
+        kernels = line.lensing(cosmology, geometry, shares)
+        if effects.intrinsic_alignments:
+            kernels += A_IA * line.alignment(cosmology, geometry, shares, eta_IA)
+        return theta, geometry, kernels * (1 + biases[:, None])
+
+    def _limber(self, row: Array, effects: Effects, ell: Any) -> Float[Array, "pairs ell"]:
+        theta, geometry, kernels = self._kernels(row, effects)
+        power = self.pk.along(theta, _wavenumbers(ell, geometry.nodes), self.line.z)
+        return matmul(self.line.weights(geometry, kernels), power)
+
+    def _whole_and_beyond(
+        self, row: Array, effects: Effects, ell: Array
+    ) -> Float[Array, "2 pairs ell"]:
+        """The Limber integral, and the part of it from outside the spectrum's trained range."""
+        pk, line = self.pk, self.line
+        theta, geometry, kernels = self._kernels(row, effects)
+        power = pk.along(theta, _wavenumbers(ell, geometry.nodes), line.z)
+        integrand = matmul(line.to_cells, power / geometry.nodes[:, None] ** 2)
+        unit = pk.parameters.values(theta)["h"] if pk.units == "h/Mpc" else 1.0
+        trained = within(_wavenumbers(ell, geometry.cells) / unit, pk.k_range)
+        trained &= within(line.cell_z, pk.z_range)[:, None]
+        both = jnp.stack([integrand, jnp.where(trained, 0, integrand)])
+        return matmul(pair_products(kernels) * geometry.widths, both)
+
+    def _c_ell(self, row: Array, effects: Effects, ell: Array) -> Array:
+        spectra = self._limber(row, effects, ell) * spin_factor(ell.ravel())
+        return spectra.reshape(len(spectra), *ell.shape)
+
+    def _xi(self, row: Array, effects: Effects, ell: Array, transform: Array) -> Xi:
+        return _plus_and_minus(matmul(self._limber(row, effects, ell), transform))
+
+    def _extrapolated_c_ell(self, row: Array, effects: Effects, ell: Array) -> Array:
+        whole, beyond = self._whole_and_beyond(row, effects, ell)
+        return (beyond / whole).reshape(len(whole), *ell.shape)
+
+    def _extrapolated_xi(self, row: Array, effects: Effects, ell: Array, transform: Array) -> Xi:
+        whole, beyond = matmul(self._whole_and_beyond(row, effects, ell), transform)
+        return _plus_and_minus(beyond / whole)
+
+
+class ShearVector(Model):
+    """The data vector of `Shear.data_vector`.
+
+    Its error is that of the spectrum and its tails. A mapping may also hold nuisance parameters
+    that are not in `space`.
+    """
 
     shear: Shear
     keep: Int[np.ndarray, " p"]
-    edges: tuple[float, ...] = eqx.field(static=True)
+    ell: Float[np.ndarray, " ell"]
+    to_xi: Float[np.ndarray, "ell angles"]
     space: Space = eqx.field(static=True)
 
     @property
-    def shape(self) -> tuple[int]:
+    def shape(self) -> tuple[int, ...]:
         return (len(self.keep),)
 
-    def __call__(self, params: Parameters) -> Float[Array, "*batch p"]:
-        return call(shear_calls.data_vector, self, *self._stack(params), *_transform(self.edges))
+    def value(self, row: Float[Array, " all"], *shared: Any) -> Float[Array, " p"]:
+        (effects,) = shared
+        return self._flat(self.shear._limber(row, effects, self.ell))
 
-    def predict(self, params: Parameters) -> Prediction:
-        """The vector, and the error of the spectrum and its tails carried through as `modes`."""
-        point = self._stack(params)
-        return predict_rows(shear_calls.prediction, self, *point, *_transform(self.edges))
+    def error(self, row: Float[Array, " all"], *shared: Any) -> Prediction:
+        shear = self.shear
+        theta, geometry, kernels = shear._kernels(row, *shared)
+        power = shear.pk.predict_along(theta, _wavenumbers(self.ell, geometry.nodes), shear.line.z)
+        # The spectrum's "independent" error is interpolated from far fewer nodes than the integral
+        # has, so it would not average away. It becomes one more mode.
+        fields = jnp.concatenate([power.mean[None], power.modes, power.independent_std[None]])
+        projected = self._flat(matmul(shear.line.weights(geometry, kernels), fields))
+        mean, modes = projected[0], projected[1:]
+        sources = (*power.sources, ((power.sources, "independent"), 1))
+        error = Prediction.of_error(jnp.ones(len(modes)), modes, jnp.zeros_like(mean), sources)
+        return error.about(mean, relative=False)
 
-    def _stack(self, params: Parameters) -> tuple[Float[Any, "*batch d"], Effects]:
+    def inputs(self, params: Parameters) -> tuple[Float[Any, "*batch all"], Effects]:
         if column_names(params) is None:
             theta = self.space.stack(params)
             params = {name: theta[..., i] for i, name in enumerate(self.space.names)}
         return self.shear._stack(params)
 
-    def __repr__(self) -> str:
-        return f"ShearVector({len(self.keep)} points, {', '.join(self.space.names)})"
+    def stack(self, params: Parameters) -> Float[Any, "*batch d"]:
+        nuisance = self.shear.nuisance.names
+        for name in column_names(params) or ():
+            if name in nuisance and name not in self.space.names:
+                raise ValueError(f"To vary {name} here, give it to `data_vector` as a `nuisance`.")
+        every = [*self.shear.space.names, *nuisance]
+        return self.inputs(params)[0][..., [every.index(name) for name in self.space.names]]
+
+    def accepts(self, name: str) -> bool:
+        shear = self.shear
+        is_nuisance = name in shear.nuisance.names or shear._misnumbered(name) is not None
+        return is_nuisance or shear.pk.parameters.accepts(name)
+
+    def _flat(self, spectra: Float[Array, "*fields pairs ell"]) -> Float[Array, "*fields p"]:
+        both = jnp.stack(_plus_and_minus(matmul(spectra, self.to_xi)), axis=-3)
+        return jax.lax.collapse(both, -3)[..., self.keep]
+
+
+def spin_factor(ell: Any) -> Any:
+    """(ell + 2)! / (ell - 2)! / (ell + 1/2)^4, which is zero below ell = 1."""
+    inverse = 1 / (ell + 0.5) ** 2
+    return (ell > 1) * (1 - 0.25 * inverse) * (1 - 2.25 * inverse)
+
+
+def _for_each_row(shear: Shear, theta: Array, *shared: Any, at_point: Callable[..., Any]) -> Any:
+    return over_rows(lambda row: at_point(shear, row, *shared), theta)
+
+
+def _wavenumbers(ell: Any, distance: Float[Array, " n"]) -> Float[Array, "n ell"]:
+    return (ell.reshape(1, -1) + 0.5) / distance[:, None]
+
+
+def _plus_and_minus(both: Float[Array, "*batch pairs bins"]) -> Xi:
+    plus, minus = jnp.split(both, 2, axis=-1)
+    return plus, minus
 
 
 def _nuisance_space(bins: int) -> Space:
@@ -211,5 +328,5 @@ def _transform(edges_arcmin: Any) -> list[np.ndarray]:
 def _cached_transform(edges: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     fine, weight, kernel = hankel.annulus_kernels(edges, minus=True)
     ell = hankel.multipoles(fine[-1], per_decade=9)
-    weighted = kernel * weight * shear_calls.spin_factor(fine)
+    weighted = kernel * weight * spin_factor(fine)
     return ell, (weighted @ hankel.interpolation(ell, fine, 1.5)).T

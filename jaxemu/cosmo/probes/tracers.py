@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxemu.core.stored import Stored
+from jaxemu.core.stored import Node
 from jaxemu.cosmo.parameters import concrete
 from jaxemu.numerics.spline import Spline
 
@@ -47,7 +47,7 @@ class Planes:
         return np.diff(np.clip(offsets + 0.5, 0, 1))
 
 
-class Distributions(Stored):
+class Distributions(Node):
     """Sources with an n(z) for each bin: Akima's curve through the samples, zero beyond them."""
 
     spline: Spline
