@@ -26,10 +26,8 @@ MODULES = {
 
 
 def imports(path):
-    """Every module that a file imports when it runs, inside its functions too."""
-    top = ast.parse(path.read_text(encoding="utf-8")).body
-    run = [node for node in top if not ast.unparse(node).startswith("if TYPE_CHECKING")]
-    for node in ast.walk(ast.Module(run, [])):
+    """Every module that a file imports, inside its functions and under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -48,6 +46,10 @@ def test_no_module_imports_from_a_higher_level_or_from_jaxs_internals():
 def test_imports_form_no_cycle():
     graph = {name: set(imports(path)) & set(MODULES) for name, path in MODULES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_the_top_level_holds_few_modules():
+    assert len(list(PACKAGE.glob("*.py"))) <= 6
 
 
 def test_every_public_name_resolves():
