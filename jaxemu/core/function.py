@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxemu.core.checks import as_floats
 from jaxemu.core.model import Fitted, Model, require_model
 from jaxemu.core.prediction import Prediction
-from jaxemu.core.propagation import drawn, propagated
+from jaxemu.core.propagation import propagated
 from jaxemu.core.space import DOMAIN_LOG, Parameters, Space
 
 Named = Mapping[str, Any]
@@ -99,7 +99,7 @@ class Plain:
     def predict(self, params: Parameters) -> Prediction:
         if self.own_predict is not None:
             return self.own_predict(params)
-        return drawn(propagated, partial(self.function, params))
+        return propagated(partial(self.function, params))
 
     def stack(self, params: Parameters) -> Float[Any, "*batch d"]:
         return as_floats(params, "Parameters") if self.space is None else self.space.stack(params)

@@ -85,7 +85,7 @@ class Model(Fitted):
 
     def predict(self, params: Parameters) -> Prediction:
         """The values and their error against the simulator that the model was fitted to."""
-        return drawn(lambda: self.predictions_at(*self.inputs(params)))
+        return drawn(lambda: self.predictions_at(*self.inputs(params)), self)
 
     def stack(self, params: Parameters) -> Float[Any, "*batch d"]:
         """The parameters as one array in the order of `space.names`, after every check."""

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxemu._jax.dispatch import ERROR_DRAW
+from jaxemu._jax.tracing import is_traced
 from jaxemu.core.prediction import Prediction, std_of_modes
 
 # The error that is independent between outputs has a number for each output, which would be too
@@ -37,11 +38,11 @@ class _Draw:
         self.for_outputs = for_outputs
         self.calls: dict[Hashable, int] = {}
 
-    def displace(self, prediction: Prediction) -> Array:
+    def displace(self, prediction: Prediction, which_outputs: Hashable) -> Array:
         for_vectors = [
             self.numbers.setdefault(source, np.zeros(source[1])) for source in prediction.sources
         ]
-        index = self.calls.setdefault((prediction.sources, prediction.shape), len(self.calls))
+        index = self.calls.setdefault(which_outputs, len(self.calls))
         outputs = math.prod(prediction.shape)
         signs = np.random.default_rng(index).choice([-1.0, 1.0], outputs)
         for_outputs = signs * self.for_outputs[(index + np.arange(outputs)) % _SHARED_NUMBERS]
@@ -55,14 +56,18 @@ def is_propagating() -> bool:
     return isinstance(ERROR_DRAW.value, _Draw)
 
 
-def drawn(predict: Callable[..., _Prediction], *arguments: Any) -> _Prediction:
-    """`predict(*arguments)`, whose mean carries the draw if errors are being propagated."""
+def drawn(predict: Callable[[], _Prediction], model: Hashable, *grid: Any) -> _Prediction:
+    """`predict()`, whose mean carries the draw if errors are being propagated.
+
+    Calls of one `model` on one `grid` also share the error that is independent between outputs.
+    """
     draw = ERROR_DRAW.value
     if not isinstance(draw, _Draw):
-        return predict(*arguments)
+        return predict()
     with ERROR_DRAW(_NO_DRAW):
-        prediction = predict(*arguments)
-        return dataclasses.replace(prediction, mean=draw.displace(prediction))
+        prediction = predict()
+        place = object() if is_traced(grid) else tuple(np.asarray(axis).tobytes() for axis in grid)
+        return dataclasses.replace(prediction, mean=draw.displace(prediction, (model, place)))
 
 
 def propagated(function: Callable[[], Any]) -> Prediction:

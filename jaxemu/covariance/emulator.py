@@ -139,7 +139,7 @@ class CovarianceEmulator(Model, kind="covariance"):
             key = jax.random.key(seed)
             return call(_predict, self, *self.inputs(params), key, source=source)
 
-        return drawn(predict)
+        return drawn(predict, self)
 
     def cut(self, keep: Any) -> "CovarianceEmulator":
         """The emulator of C[keep][:, keep]; `keep` is a Boolean mask, a slice or indices."""

@@ -84,7 +84,10 @@ def test_a_spectrum_shares_its_error_with_its_grids_and_with_another_load(pk):
     ratio = jaxemu.from_function(lambda params: pk(params, K, 0.5) / on_grid(params), pk.space)
     row = pk.stack(COSMOLOGY)
     alone = on_grid.predict(row)
-    assert (ratio.predict(row).std < 0.01 * alone.std / alone.mean).all()
+    # Only the small part that is independent between outputs is drawn for each grid.
+    np.testing.assert_allclose(
+        ratio.predict(row).std, 2**0.5 * alone.independent_std / alone.mean, rtol=0.1
+    )
 
 
 def test_a_factor_on_a_spectrum_brings_the_error_of_the_emulator_inside_it(emu, pk):
@@ -117,7 +120,7 @@ def test_the_chain_of_a_wrapped_emulator_has_the_width_of_the_direct_one(emu):
     )
     a = 1.2 + np.linspace(-0.01, 0.01, 401)
     density = np.exp(np.asarray(direct.log_prob({"a": a}), float))
-    width = np.sqrt(np.cov(a, aweights=density))
+    width = np.sqrt(np.cov(a, aweights=density, ddof=0))
     assert sample(wrapped, draws=1500)["a"].std() == pytest.approx(width, rel=0.05)
 
 

@@ -184,9 +184,10 @@ class PowerFunction(Fitted):
         return call(_for_each_row, self, *self._inputs(params, k, z, request))
 
     def _predictions(self, params: Parameters, k: Any, z: Any, request: Request) -> Prediction:
-        return drawn(
-            lambda: predict_rows(PowerFunction._error, self, *self._inputs(params, k, z, request))
-        )
+        def predict() -> Prediction:
+            return predict_rows(PowerFunction._error, self, *self._inputs(params, k, z, request))
+
+        return drawn(predict, (self, request), k, z)
 
     def _inputs(self, params: Parameters, k: Any, z: Any, request: Request) -> tuple[Any, ...]:
         theta = self.parameters.stack(params, self.spare_names(request.linear))
