@@ -131,6 +131,37 @@ def as_floats(values: Any, what: str) -> Any:
     return array.astype(wanted)
 
 
+def finite_array(values: Any, label: str) -> np.ndarray:
+    """`values` in float64; ValueError naming the first place that holds no finite number."""
+    try:
+        array = values if type(values) is np.ndarray else np.ma.asarray(values)
+        array = np.ma.filled(array.astype(float, casting="same_kind"), np.nan)
+    except (TypeError, ValueError):
+        raise ValueError(f"{label} must be a rectangular array of real numbers.") from None
+    if not np.isfinite(array).all():
+        place = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise ValueError(f"{label} is {array[tuple(place)]} at index {place}.")
+    return np.asarray(array)
+
+
+def kept_bins(keep: Any, bins: int) -> np.ndarray:
+    """The indices that a scale cut keeps, from a Boolean mask, a slice or indices."""
+    chosen = np.arange(bins)[keep] if isinstance(keep, slice) else np.asarray(keep)
+    if chosen.dtype == bool:
+        if chosen.size != bins:
+            raise ValueError(f"The mask `keep` has {chosen.size} entries for {bins} bins.")
+        chosen = np.flatnonzero(chosen)
+    if chosen.size == 0:
+        raise ValueError("`keep` leaves no bins.")
+    if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
+        raise ValueError("`keep` must be a Boolean mask, a slice or a list of integer indices.")
+    if chosen.min() < -bins or chosen.max() >= bins:
+        raise ValueError(f"`keep` has an index outside the {bins} bins.")
+    if len(np.unique(chosen % bins)) < len(chosen):
+        raise ValueError("`keep` repeats an index. A mask of 0 and 1 must have dtype bool.")
+    return chosen % bins
+
+
 def require_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     """`value` as an int, or a ValueError if it is not a whole number within the limits."""
     if not (isinstance(value, Integral) and low <= int(value) and (high is None or value <= high)):

@@ -15,7 +15,7 @@ from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import einsum, matmul
 from jaxemu._jax.sealed import sealed
-from jaxemu.core.checks import require_integer
+from jaxemu.core.checks import finite_array, kept_bins, require_integer
 from jaxemu.core.model import Model
 from jaxemu.core.prediction import Prediction
 from jaxemu.core.propagation import drawn
@@ -23,7 +23,6 @@ from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Stored
 from jaxemu.covariance import gcd
 from jaxemu.covariance.frame import Frame
-from jaxemu.covariance.matrices import finite_array, kept_bins
 from jaxemu.numerics import linalg
 
 _FLOAT32_RANGE = 1e37

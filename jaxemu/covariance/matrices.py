@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy.linalg import solve_triangular
 
+from jaxemu.core.checks import finite_array
+
 # Both apply to the correlation matrix, so that no bin's units matter.
 _ASYMMETRY = 1e-5
 _REPAIRABLE = 1e-3
@@ -21,19 +23,6 @@ def require_size(points: int, bins: int) -> None:
             f"A covariance fit takes up to {MAX_BINS:,} bins, and {MAX_ENTRIES:,} design points "
             f"times bins squared; got {points:,} points and {bins:,} bins (the last axis)."
         )
-
-
-def finite_array(values: Any, label: str) -> np.ndarray:
-    """`values` in float64; ValueError naming the first place that holds no finite number."""
-    try:
-        array = values if type(values) is np.ndarray else np.ma.asarray(values)
-        array = np.ma.filled(array.astype(float, casting="same_kind"), np.nan)
-    except (TypeError, ValueError):
-        raise ValueError(f"{label} must be a rectangular array of real numbers.") from None
-    if not np.isfinite(array).all():
-        place = np.argwhere(~np.isfinite(array))[0].tolist()
-        raise ValueError(f"{label} is {array[tuple(place)]} at index {place}.")
-    return np.asarray(array)
 
 
 def positive_definite(
@@ -90,24 +79,6 @@ def checked_matrices(matrices: Any, points: int, repair: bool = False) -> np.nda
     return np.array(
         [positive_definite(m, f"Matrix {i}", repair, advice) for i, m in enumerate(stack)]
     )
-
-
-def kept_bins(keep: Any, bins: int) -> np.ndarray:
-    """The indices that a scale cut keeps, from a Boolean mask, a slice or indices."""
-    chosen = np.arange(bins)[keep] if isinstance(keep, slice) else np.asarray(keep)
-    if chosen.dtype == bool:
-        if chosen.size != bins:
-            raise ValueError(f"The mask `keep` has {chosen.size} entries for {bins} bins.")
-        chosen = np.flatnonzero(chosen)
-    if chosen.size == 0:
-        raise ValueError("`keep` leaves no bins.")
-    if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
-        raise ValueError("`keep` must be a Boolean mask, a slice or a list of integer indices.")
-    if chosen.min() < -bins or chosen.max() >= bins:
-        raise ValueError(f"`keep` has an index outside the {bins} bins.")
-    if len(np.unique(chosen % bins)) < len(chosen):
-        raise ValueError("`keep` repeats an index. A mask of 0 and 1 must have dtype bool.")
-    return chosen % bins
 
 
 def kl_divergence(true: Float[Any, "*batch p p"], model: Float[Any, "*batch p p"]) -> np.ndarray:

@@ -15,11 +15,11 @@ from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import matmul
 from jaxemu._jax.tracing import is_traced, stack_columns
+from jaxemu.core.checks import finite_array, kept_bins
 from jaxemu.core.function import DomainSurvey, Named, Opaque, Plain, as_model, own_parameters
 from jaxemu.core.model import Model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Node
-from jaxemu.covariance.matrices import finite_array, kept_bins
 from jaxemu.inference.noise import (
     PROBES,
     FixedNoise,

@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxemu._jax.precision import matmul
+from jaxemu.core.checks import finite_array
 from jaxemu.core.function import Named, Opaque, as_model, own_parameters
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.frame import Frame
-from jaxemu.covariance.matrices import finite_array, positive_definite
+from jaxemu.covariance.matrices import positive_definite
 from jaxemu.numerics import linalg
 
 PROBES = 8

@@ -12,10 +12,9 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.dispatch import call
 from jaxemu._jax.tracing import is_traced, namespace
-from jaxemu.core.checks import held_guard, unknown_name
+from jaxemu.core.checks import finite_array, held_guard, unknown_name
 from jaxemu.core.function import Named, Opaque
 from jaxemu.core.stored import Node
-from jaxemu.covariance.matrices import finite_array
 from jaxemu.inference.likelihood import Likelihood
 from jaxemu.inference.noise import PROBES
 from jaxemu.inference.priors import Prior, Priors

@@ -16,7 +16,7 @@ from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import matmul
 from jaxemu._jax.tracing import float_type, namespace
-from jaxemu.core.checks import column_names, unknown_name, within
+from jaxemu.core.checks import column_names, kept_bins, unknown_name, within
 from jaxemu.core.model import Model
 from jaxemu.core.prediction import Prediction
 from jaxemu.core.space import Parameters, Range, Space
@@ -26,7 +26,6 @@ from jaxemu.cosmo.power.spectrum import PowerSpectrum, require_spectrum
 from jaxemu.cosmo.probes import hankel
 from jaxemu.cosmo.probes.limber import Geometry, LineOfSight, pair_products
 from jaxemu.cosmo.probes.tracers import Distributions
-from jaxemu.covariance.matrices import kept_bins
 
 Xi = tuple[Float[Array, "*batch pairs angles"], Float[Array, "*batch pairs angles"]]
 

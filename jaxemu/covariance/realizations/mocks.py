@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxemu.covariance.matrices import finite_array, require_size
+from jaxemu.core.checks import finite_array
+from jaxemu.covariance.matrices import require_size
 
 SMALLEST_VARIANCE = 1e-12  # that earlier bins may leave of a bin's own
 
