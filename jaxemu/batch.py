@@ -99,7 +99,8 @@ def _blocks(model: Any, rows: np.ndarray, show: bool) -> Iterator[np.ndarray]:
         running = launch(0) if len(rows) else None
         for start in range(0, len(rows), size):
             # The devices work on the next block while the caller has this one.
-            done, running = running, launch(start + size) if start + size < len(rows) else None
+            done = running
+            running = launch(start + size) if start + size < len(rows) else None
             block = multihost_utils.process_allgather(done, tiled=True)[: len(rows) - start]
             yield block
             advance(len(block))

@@ -10,13 +10,14 @@ from jaxemu.core.stored import decode
 
 SHIPPED = Path(__file__).parent / "cosmo" / "models"
 
-# Importing a kind's module declares its parts.
+# Importing a module declares its stored classes. Each kind of file needs only some of them.
+_ENGINE = ("jaxemu.emulator.composite",)
 _MODULES = {
-    "emulator": "jaxemu.emulator.emulator",
-    "composite": "jaxemu.emulator.composite",
-    "baryon-factor": "jaxemu.cosmo.power.spectrum",
-    "power-spectrum": "jaxemu.cosmo.power.spectrum",
-    "covariance": "jaxemu.covariance",
+    "emulator": _ENGINE,
+    "composite": _ENGINE,
+    "baryon-factor": (*_ENGINE, "jaxemu.cosmo.power.spectrum"),
+    "power-spectrum": (*_ENGINE, "jaxemu.cosmo.power.spectrum"),
+    "covariance": ("jaxemu.covariance",),
 }
 
 
@@ -29,7 +30,8 @@ def load(source: str | os.PathLike[str]) -> Any:
     kind = str(header.get("kind"))
     if kind not in _MODULES:
         raise ModelFileError(f"{source} holds a model of unknown kind {kind!r}. Upgrade jaxemu.")
-    importlib.import_module(_MODULES[kind])
+    for module in _MODULES[kind]:
+        importlib.import_module(module)
     try:
         return decode(header["model"], arrays)
     except (KeyError, TypeError, ValueError) as error:

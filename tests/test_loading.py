@@ -125,7 +125,7 @@ socket.socket = None
 before = dict(jax.config.values)
 import jaxemu
 pk = jaxemu.load("mira-titan")
-assert pk(pk.space.sample(1), 0.1, 0.0) > 0
+assert pk(pk.space.sample(1), 0.1, 0.0) > 0 and jaxemu.load("camb").has_linear
 assert before.items() <= jax.config.values.items()
 heavy = "optax numpyro blackjax astropy h5py matplotlib jinja2 typer rich camb pyccl".split()
 assert not set(heavy) & set(sys.modules), set(heavy) & set(sys.modules)

@@ -1,4 +1,9 @@
-"""Large batches in pieces that stay in the processor's cache."""
+"""Large batches, evaluated in chunks that stay in the processor's cache.
+
+The rows are first split into one shard for each device. A chunk takes some rows from every shard,
+so a sharded batch stays where it is. Chunks are grouped into a few blocks, each of which is copied
+into the result.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,15 +11,16 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import subjaxprs
 
 from jaxemu._jax.tracing import on_cpu
 
-# The most rows in a piece, and the most bytes in any one array that it makes
-CPU_PIECE = (128, 2**21)
-ACCELERATOR_PIECE = (2**16, 2**31)
-FEWEST_ROWS = 8  # each piece reads the whole model
-MOST_BLOCKS = 16  # a gradient copies the whole result once for each
+# The most rows in a chunk, and the most bytes in any one array that it makes
+CPU_CHUNK = (128, 2**21)
+ACCELERATOR_CHUNK = (2**16, 2**31)
+FEWEST_ROWS = 8  # each chunk reads the whole model, so a smaller one gains nothing
+MOST_BLOCKS = 16  # a gradient copies the whole result once for each block
 
 
 def vmap_in_chunks(function: Callable[..., Any], *batched: Any) -> Any:
@@ -22,48 +28,48 @@ def vmap_in_chunks(function: Callable[..., Any], *batched: Any) -> Any:
     rows = len(jax.tree.leaves(batched)[0])
     if rows <= FEWEST_ROWS:
         return jax.vmap(function)(*batched)
+    shards = math.gcd(rows, jax.device_count())
+    length = rows // shards
+    sharded = _split(batched, 0, shards)
 
-    # Each piece draws on one lane of rows for each device, so a sharded batch stays where it is.
-    lanes = math.gcd(rows, jax.device_count())
-    length, in_lanes = rows // lanes, _split(batched, 0, lanes)
-
-    @jax.jit  # traced once for each size
-    def piece(own: Any) -> Any:
-        return _split(jax.vmap(function)(*_merged(own, 0)), 0, lanes)
+    @jax.jit  # so that it is traced once for each size
+    def chunk(own: Any) -> Any:
+        return _split(jax.vmap(function)(*_merged(own, 0)), 0, shards)
 
     def traced(size: int) -> Any:
-        return piece.trace(jax.tree.map(lambda leaf: leaf[:, :size], in_lanes))
+        return chunk.trace(jax.tree.map(lambda leaf: leaf[:, :size], sharded))
 
-    most, budget = CPU_PIECE if on_cpu() else ACCELERATOR_PIECE
-    pieces, size = _block(length, most / lanes)
-    if (widest := _widest(traced(size).jaxpr.jaxpr, lanes * size)) > budget:
-        pieces, size = _block(length, max(FEWEST_ROWS / lanes, size * budget / widest))
+    most_rows, most_bytes = CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK
+    chunks, size = _block(length, most_rows / shards)
+    if (widest := _widest(traced(size).jaxpr.jaxpr, shards * size)) > most_bytes:
+        chunks, size = _block(length, max(FEWEST_ROWS / shards, size * most_bytes / widest))
     if size == length:
-        return _merged(piece(in_lanes), 0)
-    empty = jax.tree.map(partial(_room, jax.tree.leaves(in_lanes)[0]), traced(size).out_info)
-    return _merged(_filled(empty, piece, in_lanes, pieces, size), 0)
+        return _merged(chunk(sharded), 0)
+    empty = jax.tree.map(partial(_empty, jax.tree.leaves(sharded)[0]), traced(size).out_info)
+    return _merged(_filled(empty, chunk, sharded, chunks, size), 0)
 
 
-def _block(length: int, most: float) -> tuple[int, int]:
-    """The number of pieces in a block, and the rows in a piece, which leave little over."""
-    most = max(most, 1)
-    span = length / min(MOST_BLOCKS, math.ceil(length / most))
-    pieces = math.ceil(span / most)
-    return pieces, math.ceil(span / pieces)
+def _block(length: int, most_rows: float) -> tuple[int, int]:
+    """The number of chunks in a block and of rows in a chunk, chosen to repeat few rows."""
+    most_rows = max(most_rows, 1)
+    span = length / min(MOST_BLOCKS, math.ceil(length / most_rows))
+    chunks = math.ceil(span / most_rows)
+    return chunks, math.ceil(span / chunks)
 
 
-def _filled(empty: Any, piece: Callable[[Any], Any], in_lanes: Any, pieces: int, size: int) -> Any:
-    """Block by block. One that would overrun starts earlier, so that nothing needs padding."""
-    take, put = jax.lax.dynamic_slice_in_dim, jax.lax.dynamic_update_slice_in_dim
-    span, swapped = pieces * size, partial(jax.tree.map, lambda leaf: leaf.swapaxes(0, 1))
+def _filled(empty: Any, chunk: Callable[[Any], Any], sharded: Any, chunks: int, size: int) -> Any:
+    """Fill the result block by block. A last block that would overrun starts earlier instead."""
+    span = chunks * size
+    swapped = partial(jax.tree.map, lambda leaf: leaf.swapaxes(0, 1))
 
     def fill(index: jax.Array, results: Any) -> Any:
-        block = jax.tree.map(lambda leaf: take(leaf, index * span, span, 1), in_lanes)
-        new = _merged(swapped(jax.lax.map(piece, swapped(_split(block, 1, pieces)))), 1)
-        return jax.tree.map(lambda full, part: put(full, part, index * span, 1), results, new)
+        take = partial(lax.dynamic_slice_in_dim, start_index=index * span, slice_size=span, axis=1)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=index * span, axis=1)
+        block = _split(jax.tree.map(take, sharded), 1, chunks)
+        return jax.tree.map(put, results, _merged(swapped(lax.map(chunk, swapped(block))), 1))
 
-    length = jax.tree.leaves(in_lanes)[0].shape[1]
-    return jax.lax.fori_loop(0, math.ceil(length / span), fill, empty)
+    length = jax.tree.leaves(sharded)[0].shape[1]
+    return lax.fori_loop(0, math.ceil(length / span), fill, empty)
 
 
 def _split(tree: Any, axis: int, parts: int) -> Any:
@@ -74,16 +80,16 @@ def _split(tree: Any, axis: int, parts: int) -> Any:
 
 
 def _merged(tree: Any, axis: int) -> Any:
-    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, axis, axis + 2), tree)
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, axis, axis + 2), tree)
 
 
-def _room(in_lanes: jax.Array, piece: jax.ShapeDtypeStruct) -> jax.Array:
-    """An array for the results of every piece. On a mesh it takes its sharding from the rows."""
-    shape = in_lanes.shape[:2] + piece.shape[2:]
-    if jax.typeof(in_lanes).sharding.mesh.empty:
-        return jax.lax.empty(shape, piece.dtype)
-    marks = jax.lax.stop_gradient(in_lanes.sum(range(2, in_lanes.ndim))).astype(piece.dtype)
-    return jax.lax.broadcast_in_dim(marks, shape, (0, 1))
+def _empty(sharded: jax.Array, chunk: jax.ShapeDtypeStruct) -> jax.Array:
+    """An array for the results of every chunk. On a mesh it takes its sharding from the rows."""
+    shape = sharded.shape[:2] + chunk.shape[2:]
+    if jax.typeof(sharded).sharding.mesh.empty:
+        return lax.empty(shape, chunk.dtype)
+    marks = lax.stop_gradient(sharded.sum(range(2, sharded.ndim))).astype(chunk.dtype)
+    return lax.broadcast_in_dim(marks, shape, (0, 1))
 
 
 def _widest(program: Any, rows: int) -> int:

@@ -23,7 +23,11 @@ _Tree = TypeVar("_Tree")
 
 
 class Float64(Stored, Generic[_Tree], kind="float64"):
-    """A pytree of float64 arrays that keeps 48 bits when JAX rounds it to float32."""
+    """A pytree of float64 arrays that survives being passed to `jit` in a float32 program.
+
+    JAX then rounds each array. `excess` holds what the rounding takes away, so their sum still has
+    48 bits.
+    """
 
     value: _Tree
     excess: tuple[Any, ...]

@@ -1,6 +1,7 @@
 """Named parameters, their domain, and the map to the unit cube."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxemu._jax.tracing import is_traced, stack_columns
 from jaxemu.core.checks import as_floats, column_names, guard, out_of_range, unknown_name
-from jaxemu.core.limits import Range, Transform, as_range
 from jaxemu.core.stored import storable
 
+Transform = str | float | None
 Parameters = Mapping[str, ArrayLike] | ArrayLike | Sequence[Any]
 
 MAX_PARAMETERS = 100
@@ -35,6 +36,83 @@ class MissingParameters(ValueError):
 
     def __str__(self) -> str:
         return f"Missing parameters: {', '.join(self.bounds)}."
+
+
+@storable("range")
+@dataclasses.dataclass(frozen=True, init=False)
+class Range:
+    """The limits of one parameter.
+
+    Args:
+        low, high: The limits, which are inside the domain.
+        transform: The scale on which designs spread and emulators interpolate: "linear", "log" or
+            a power, the last two of the absolute value. With None, designs are linear and `fit`
+            chooses.
+        plus: Multiples of other parameters that are added before the limits and the transform
+            apply. `Range(-2.5, -0.4, plus={"w_0": 1})` for `w_a` limits w_0 + w_a.
+        hint: Advice added to the error for a value outside the limits.
+        unit: The parameter's unit, for reports.
+    """
+
+    low: float
+    high: float
+    transform: Transform
+    plus: tuple[tuple[str, float], ...]
+    hint: str
+    unit: str
+
+    def __init__(
+        self,
+        low: float,
+        high: float,
+        transform: Transform = None,
+        plus: Mapping[str, float] | Sequence[tuple[str, float]] = (),
+        hint: str = "",
+        unit: str = "",
+    ) -> None:
+        low, high = float(low), float(high)
+        if not (math.isfinite(low) and math.isfinite(high) and low < high):
+            raise ValueError(f"the limits must be finite, with low < high; got {low} and {high}")
+        if isinstance(transform, str) and transform not in ("linear", "log"):
+            raise ValueError(f'the transform must be "linear", "log" or a power; got {transform!r}')
+        terms = tuple((name, float(factor)) for name, factor in dict(plus).items())
+        transform = transform if isinstance(transform, str | None) else float(transform)
+        values = {"low": low, "high": high, "transform": transform, "plus": terms}
+        self.__dict__.update(values, hint=hint, unit=unit)
+        if not math.isfinite(self.power + sum(factor for _, factor in terms)):
+            raise ValueError("the transform and the factors in `plus` must be finite")
+        if self.power != 1 and not self.excludes_zero:
+            raise ValueError(f"the transform {transform!r} needs limits that exclude zero")
+
+    def label(self, name: str) -> str:
+        """The quantity that is limited, if this is the range of the parameter `name`."""
+        terms = [other if factor == 1 else f"{factor:g} {other}" for other, factor in self.plus]
+        return " + ".join([*terms, name])
+
+    @property
+    def power(self) -> float:
+        """The transform as a Box-Cox power, which is 0 for the logarithm."""
+        named = {None: 1.0, "linear": 1.0, "log": 0.0}
+        return self.transform if isinstance(self.transform, float) else named[self.transform]
+
+    @property
+    def excludes_zero(self) -> bool:
+        """Whether both limits have one sign, as a logarithm or a power needs."""
+        return self.low > 0 or self.high < 0
+
+
+def _as_range(name: Any, limits: Any) -> Range:
+    """A `Range` from what a user gave for the parameter `name`."""
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"A parameter's name must be text that is not blank; got {name!r}.")
+    if isinstance(limits, Range):
+        return limits
+    try:
+        return Range(*limits)
+    except TypeError:
+        raise ValueError(f"Parameter {name}: give (low, high); got {limits!r}.") from None
+    except ValueError as error:
+        raise ValueError(f"Parameter {name}: {error}.") from None
 
 
 class _Geometry(NamedTuple):
@@ -62,7 +140,7 @@ class Space:
             raise ValueError(
                 f"A Space takes a mapping from 1 to {MAX_PARAMETERS} names to (low, high) limits."
             )
-        parsed = {name: as_range(name, limits) for name, limits in ranges.items()}
+        parsed = {name: _as_range(name, limits) for name, limits in ranges.items()}
         for name, limits in parsed.items():
             for other, _ in limits.plus:
                 if other not in parsed or parsed[other].plus:
@@ -81,13 +159,13 @@ class Space:
     def bounds(self) -> Float[np.ndarray, "d 2"]:
         """The smallest box around the domain."""
         low, high, plus, *_ = self._geometry
-        centre, half = (high + low) / 2, (high - low) / 2
-        shift, spread = plus @ centre, abs(plus) @ half
+        shift = plus @ (high + low) / 2
+        spread = abs(plus) @ (high - low) / 2
         return np.stack([low - shift - spread, high - shift + spread], axis=-1)
 
     @cached_property
     def float32_values(self) -> float:
-        """About how many values float32 has in the range where it has fewest."""
+        """About how many float32 numbers lie in the range that holds the fewest."""
         low, high, _, _, slack = self._geometry
         return float(((high - low) / slack.max(0)).min())
 
@@ -152,7 +230,7 @@ class Space:
         """The log of the uniform density on the domain, and -inf outside it."""
         inside = self.contains(theta)
         volume = np.log(self._geometry.high - self._geometry.low).sum()
-        return _namespace(inside).where(inside, -float(volume), -np.inf)
+        return inside.__array_namespace__().where(inside, -float(volume), -np.inf)
 
     def sample(self, n: int, seed: int = 0) -> Float[np.ndarray, "n d"]:
         """`n` points drawn uniformly from the domain."""
@@ -169,11 +247,13 @@ class Space:
     def to_unit(self, theta: Parameters) -> Float[Any, "*batch d"]:
         """Transformed coordinates, in which the domain is the unit cube."""
         theta = self.stack(theta, check=False)
-        geometry, limited = self._like(theta), self._shifted(theta, 1)
+        geometry = self._like(theta)
+        limited = self.limited(theta)
         unit = (limited - geometry.low) / (geometry.high - geometry.low)
         if not self._curved.any():
             return unit
-        xp, (start, span, power) = _namespace(theta), self._curves(theta)
+        xp = theta.__array_namespace__()
+        start, span, power = self._curves(theta)
         log = xp.log(xp.where(self._curved, limited / start, 1.0))
         if self._geometry.power[self._curved].any():
             log = xp.where(self._geometry.power == 0, log, xp.expm1(power * log))
@@ -182,7 +262,9 @@ class Space:
     def from_unit(self, unit: Float[ArrayLike, "*batch d"]) -> Float[Any, "*batch d"]:
         """The inverse of `to_unit`."""
         cube = self.stack(unit, check=False)
-        xp, geometry, (start, span, power) = _namespace(cube), self._like(cube), self._curves(cube)
+        xp = cube.__array_namespace__()
+        geometry = self._like(cube)
+        start, span, power = self._curves(cube)
         is_power = self._curved & (self._geometry.power != 0)
         rooted = xp.log1p(xp.where(is_power, cube * span, 0.0)) / power
         curved = start * xp.exp(xp.where(is_power, rooted, cube * span))
@@ -202,7 +284,10 @@ class Space:
 
     @cached_property
     def _edges(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For concrete values, and wider for traced ones: what passed must pass once rounded."""
+        """The limits for concrete values, and then for traced ones.
+
+        The second are wider, since a value that passed must still pass once it is rounded.
+        """
         low, high, _, _, slack = self._geometry
         return [(low - times * slack[0], high + times * slack[1]) for times in (1, 3)]
 
@@ -220,7 +305,10 @@ class Space:
         return _Geometry(*(_constant(part, array) for part in self._geometry))
 
     def _curves(self, like: Any) -> tuple[Any, ...]:
-        """Each transform's origin, its span and its power (1 in place of 0), safe to divide by."""
+        """The origin, the span and the power of each Box-Cox transform.
+
+        The power of a logarithm is given as 1, so that all three are safe to divide by.
+        """
         low, high, _, power, _ = self._geometry
         start = np.where(self._curved, low, 1.0)
         log = np.log(np.where(self._curved, high / start, 2.0))
@@ -228,14 +316,15 @@ class Space:
         return tuple(_constant(x, like) for x in (start, span, np.where(power == 0, 1.0, power)))
 
     def _shifted(self, theta: Any, sign: int) -> Any:
-        """Add (or take away) the `plus` terms, elementwise so that no product is in TF32."""
+        """Add or subtract the `plus` terms. A matrix product would be in TF32 on a GPU."""
         for column in self._added_columns:
             factors = _constant(sign * self._geometry.plus[:, column], theta)
             theta = theta + factors * theta[..., column, None]
         return theta
 
     def _within(self, theta: Any, traced: bool) -> Bool[Any, "*batch d"]:
-        limited, (low, high) = self._shifted(theta, 1), self._edges[traced]
+        limited = self.limited(theta)
+        low, high = self._edges[traced]
         return (limited >= _constant(low, theta)) & (limited <= _constant(high, theta))
 
     def _check_inside(self, theta: np.ndarray) -> None:
@@ -256,7 +345,7 @@ class Space:
         guard(within if finite.all() else finite, refusal)
 
     def _check_concrete_columns(self, params: Any) -> None:
-        """Beside traced values, check those that are known."""
+        """In a mapping where some values are traced, check the others."""
         known = [n for n in self.names if not isinstance(params[n], jax.core.Tracer)]
         ranges = {
             name: limits
@@ -288,10 +377,6 @@ class Space:
         if is_traced(columns):
             return stack_columns(jnp.broadcast_arrays(*columns))
         return np.stack(np.broadcast_arrays(*columns), axis=-1)
-
-
-def _namespace(array: Any) -> Any:
-    return jnp if isinstance(array, jax.Array) else np
 
 
 def _constant(values: np.ndarray, like: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Trees of declared parts, to and from a JSON description and plain arrays."""
+"""Immutable pytrees, and their conversion to and from a JSON description and plain arrays."""
 
 import dataclasses
 import json
@@ -21,7 +21,8 @@ def storable(kind: str) -> Callable[[_Class], _Class]:
     """Declare a dataclass as a part of model files, under a name that outlives the class's."""
 
     def declare(cls: _Class) -> _Class:
-        _CLASSES[kind], _KINDS[cls] = cls, kind
+        _CLASSES[kind] = cls
+        _KINDS[cls] = kind
         return cls
 
     return declare

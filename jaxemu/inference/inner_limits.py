@@ -82,7 +82,8 @@ class InnerLimits:
 
 def _quantities(visits: Sequence[Visit]) -> tuple[Float[np.ndarray, " m"], list[Limit]]:
     """Every limited quantity of every visit, and its limit under the model's own name for it."""
-    values, limits = [np.zeros(0)], []
+    values = [np.zeros(0)]
+    limits = []
     for space, theta in visits:
         own = [
             Limit({r.label(name): 1.0}, r.low, r.high, r.hint) for name, r in space.limits.items()

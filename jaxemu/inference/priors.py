@@ -110,7 +110,8 @@ class Prior:
 
     def _limits(self, space: Space) -> list[Limit]:
         """The space's limits on the free parameters. Those on fixed ones alone are checked."""
-        limits, held = [], {}
+        limits = []
+        held = {}
         for name, allowed in space.limits.items():
             terms = {other: factor for other, factor in allowed.plus if factor} | {name: 1.0}
             free = {other: factor for other, factor in terms.items() if other not in self.fixed}
@@ -150,7 +151,8 @@ def _is_number(value: Any) -> bool:
 def _support(names: tuple[str, ...], distribution: Any) -> dict[str, tuple[float, float]]:
     from numpyro.distributions import constraints
 
-    support, label = distribution.support, ", ".join(names)
+    support = distribution.support
+    label = ", ".join(names)
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     if math.prod(distribution.shape()) != len(names):

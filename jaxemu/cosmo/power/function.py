@@ -1,4 +1,7 @@
-"""A function of the parameters, k and z: what a spectrum and a baryon factor have in common."""
+"""A function of the parameters, k and z, as a spectrum and a baryon factor both are.
+
+At fixed k and z it is a `Model` of the parameters alone.
+"""
 
 import dataclasses
 from typing import Any, ClassVar, Self

@@ -201,7 +201,8 @@ class Shear(Node):
         self, row: Array, effects: Effects, ell: Array
     ) -> Float[Array, "2 pairs ell"]:
         """The Limber integral, and the part of it from outside the spectrum's trained range."""
-        pk, line = self.pk, self.line
+        pk = self.pk
+        line = self.line
         theta, geometry, kernels = self._kernels(row, effects)
         power = pk.along(theta, _wavenumbers(ell, geometry.nodes), line.z)
         integrand = matmul(line.to_cells, power / geometry.nodes[:, None] ** 2)
