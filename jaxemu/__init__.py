@@ -1,41 +1,6 @@
 """Fast, differentiable emulators of simulations, with error bars."""
 
-from jaxemu.core.lazy import lazy_names
+import lazy_loader
 
-_HOMES = {
-    "Space": "core.space",
-    "Range": "core.space",
-    "fit": "fitting.fit",
-    "refit": "fitting.fit",
-    "combine": "fitting.parts",
-    "fit_aligned": "fitting.parts",
-    "Model": "core.model",
-    "from_function": "core.function",
-    "Emulator": "emulator.emulator",
-    "Prediction": "core.prediction",
-    "fit_covariance": "covariance",
-    "CovarianceEmulator": "covariance",
-    "load": "loading",
-} | dict.fromkeys(
-    [
-        "adapters",
-        "analysis",
-        "basis",
-        "batch",
-        "campaign",
-        "cosmo",
-        "covariance",
-        "design",
-        "gp",
-        "inference",
-        "report",
-    ],
-    "",
-)
-
-__all__ = list(_HOMES)
-__getattr__ = lazy_names(__name__, _HOMES)
-
-
-def __dir__() -> list[str]:
-    return __all__
+# The public names are listed in __init__.pyi. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

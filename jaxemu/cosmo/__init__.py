@@ -1,20 +1,6 @@
 """Cosmology on the engine: power spectra, the physics behind them, and cosmic shear."""
 
-from jaxemu.core.lazy import lazy_names
+import lazy_loader
 
-_HOMES = {
-    "hubble_from_cmb": "background",
-    "PowerSpectrum": "power.spectrum",
-    "fit_power": "power.fit",
-    "Shear": "probes.shear",
-    "shear_covariance": "probes.covariance",
-    "read_two_point": "probes.fits",
-    "CambSimulator": "power.camb",
-}
-
-__all__ = list(_HOMES)
-__getattr__ = lazy_names(__name__, _HOMES)
-
-
-def __dir__() -> list[str]:
-    return __all__
+# The public names are listed in __init__.pyi. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,11 @@
+from . import approximate as approximate
+from . import background as background
+from . import eisenstein_hu as eisenstein_hu
+from . import halofit as halofit
+from .background import hubble_from_cmb as hubble_from_cmb
+from .power.camb import CambSimulator as CambSimulator
+from .power.fit import fit_power as fit_power
+from .power.spectrum import PowerSpectrum as PowerSpectrum
+from .probes.covariance import shear_covariance as shear_covariance
+from .probes.fits import read_two_point as read_two_point
+from .probes.shear import Shear as Shear

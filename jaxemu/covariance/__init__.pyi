@@ -1,0 +1,11 @@
+from . import fisher as fisher
+from . import gcd as gcd
+from .emulator import CovarianceEmulator as CovarianceEmulator
+from .emulator import CovariancePrediction as CovariancePrediction
+from .fitting import fit_covariance as fit_covariance
+from .matrices import kl_divergence as kl_divergence
+from .planner import Plan as Plan
+from .planner import Split as Split
+from .planner import plan as plan
+from .scores import Scores as Scores
+from .scores import score as score
