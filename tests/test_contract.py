@@ -201,7 +201,7 @@ def test_as_a_baseline_it_keeps_its_error(model, rows, expected):
 def test_the_commands_take_whatever_can_be_saved(kind, model, rows, expected, tmp_path):
     path, table, out = (str(tmp_path / f"{name}.npz") for name in ("model", "table", "out"))
     if kind not in STORED:
-        with pytest.raises(ValueError, match="cannot be saved"):
+        with pytest.raises(ValueError, match="Cannot save"):
             model.save(path)
         return
     model.save(path)

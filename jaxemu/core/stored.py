@@ -117,8 +117,8 @@ def encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     if node is None or isinstance(node, str | int | float | np.generic):
         return node.item() if isinstance(node, np.generic) else node
     raise ValueError(
-        f"This model cannot be saved: {path} is a {type(node).__name__}, which is not plain data. "
-        "Save the models that it was made from."
+        f"Cannot save {path}: a {type(node).__name__} is not plain data. Save the models that it "
+        "was made from."
     )
 
 

@@ -55,7 +55,7 @@ def test_every_path_gives_the_same_values_and_errors(pk, emulator):
         np.testing.assert_allclose(p.mean, own.mean, rtol=1e-5)
         np.testing.assert_allclose(p.std, own.std, rtol=1e-2)
     np.testing.assert_allclose(fixed(theta), own.mean, rtol=1e-5)
-    assert isinstance(fixed.model, jaxemu.Emulator) and fixed.shape == (len(Z), len(K))
+    assert isinstance(fixed.engine, jaxemu.Emulator) and fixed.shape == (len(Z), len(K))
 
 
 def test_along_takes_a_row_of_k_for_each_redshift(pk):
