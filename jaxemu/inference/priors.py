@@ -66,7 +66,9 @@ class Prior:
         self.region = Region(box, [*limits, *inner.linear], stated)
         points = self.region.inside(stated, _DRAWS)
         inside, limit = inner.within_curved(points)
-        if not (inside.any() and (truncate or 1 - inside.mean() <= _TOLERATED_MASS)):
+        if not inside.any():
+            raise ValueError(f"The priors leave no room in the domains: every point has {limit}.")
+        if not truncate and 1 - inside.mean() > _TOLERATED_MASS:
             raise ValueError(_too_wide(1 - inside.mean(), limit))
         self.has_curved_edge = inner.has_curved
         self._examples = points[inside]

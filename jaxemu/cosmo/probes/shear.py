@@ -255,10 +255,10 @@ class ShearVector(Model):
         power = shear.pk.predict_along(theta, _wavenumbers(self.ell, geometry.nodes), shear.line.z)
         # The spectrum's "independent" error is interpolated from far fewer nodes than the integral
         # has, so it would not average away. It becomes one more mode.
-        fields = jnp.concatenate([power.mean[None], power.modes, power.independent_std[None]])
+        fields = jnp.concatenate([power.mean[None], power.independent_std[None], power.modes])
         projected = self._flat(matmul(shear.line.weights(geometry, kernels), fields))
         mean, modes = projected[0], projected[1:]
-        sources = (*power.sources, ((power.sources, "independent"), 1))
+        sources = (((power.sources, "independent"), 1), *power.sources)
         error = Prediction.of_error(jnp.ones(len(modes)), modes, jnp.zeros_like(mean), sources)
         return error.about(mean, relative=False)
 
