@@ -1,12 +1,20 @@
 """The ratio by which a covariance's report tells designs that fill the domain from the rest.
 
-`_MOST_UNSEEN` in jaxemu/report/of_covariance.py lies between the first kind and the second.
+`_MOST_UNSEEN` in jaxemu/report/of_covariance.py lies above the ratios of random designs and grids.
+The other columns show why the report needs a test of its own. The fit accepts many designs that
+do not fill the domain, and their `crowding` can be as low as that of a random design.
 """
+
+from collections import defaultdict
 
 import numpy as np
 
 import jaxemu
+from jaxemu.fitting.calibration import crowding
+from jaxemu.fitting.determination import why_undetermined
 from jaxemu.report.of_covariance import _unseen_ratio
+
+SEEDS = 20
 
 
 def designs(d, rng):
@@ -20,13 +28,19 @@ def designs(d, rng):
     yield "one at a time", 0.5 + steps.reshape(-1, d)
     yield "nearly collinear", 0.95 * rng.random((n, 1)) + 0.05 * rng.random((n, d))
     yield "in a corner", 0.3 * rng.random((n, d))
+    yield "in the middle", 0.25 + 0.5 * rng.random((n, d))
 
 
 for d in (2, 3, 5, 10):
     space = jaxemu.Space({f"p{i}": (0, 1) for i in range(d)})
-    ratios = {}
-    for seed in range(50):
+    results = defaultdict(list)
+    for seed in range(SEEDS):
         for name, theta in designs(d, np.random.default_rng(seed)):
-            ratios.setdefault(name, []).append(_unseen_ratio(space, theta))
-    for name, values in ratios.items():
-        print(f"{d} parameters, {name}: {min(values):.3g} to {max(values):.3g}")
+            refused = why_undetermined(space, theta) is not None
+            results[name].append((_unseen_ratio(space, theta), crowding(theta), refused))
+    for name, rows in results.items():
+        ratio, crowded, refused = np.transpose(rows)
+        print(
+            f"{d} parameters, {name}: ratio {ratio.min():.3g} to {ratio.max():.3g}, "
+            f"crowding {crowded.min():.2f} to {crowded.max():.2f}, {refused.mean():.0%} refused"
+        )

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 import jaxemu
-from jaxemu.covariance.realizations.suite import read_suite
+from jaxemu.covariance.realizations.mocks import read_suite
 
 SPACE = jaxemu.Space({"amplitude": (0.5, 2.0), "length": (0.2, 0.8)})
 SIZES = [(3, 8), (16, 2), (16, 3), (16, 6), (16, 20), (30, 15), (6, 100)]  # points, mocks at each

@@ -1,7 +1,7 @@
 """How each output depends on each parameter (Heitmann et al. 2009, Sec. 2.3).
 
-`model` is a `Model`, or any function from parameters of shape (n, d) to outputs of shape
-(n, *shape) with a `space` beside it.
+Every function here takes a `Model`. It also takes any function from parameters of shape (n, d)
+to outputs of shape (n, *shape), if a `space` is given beside it.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from jaxemu.design.generation import sobol
 
 Function = Callable[[Any], Any]
 
-_BLOCK = 256
+_BLOCK = 256  # points in one call of the model
 
 
 class Sweeps(NamedTuple):
@@ -42,15 +42,17 @@ class SobolIndices(NamedTuple):
 def sweeps(
     model: Function, space: Space | None = None, *, at: Parameters | None = None, points: int = 7
 ) -> Sweeps:
-    """One-at-a-time sweeps about `at`, by default the middle of the domain (Figure 10)."""
-    space = space_of(model, space)
+    """Take each parameter in turn across its range, as in Figure 10 of Heitmann et al. (2009).
+
+    The others stay at the point `at`, which by default is the middle of the domain.
+    """
+    space = _space_of(model, space)
     require_integer("points", points, 2, 10_000)
     centre = _point(model, space, at)
     d = len(space.names)
     swept = np.eye(d, dtype=bool)[:, None]
-    theta = space.from_unit(
-        np.where(swept, np.linspace(0, 1, points)[:, None], space.to_unit(centre))
-    )
+    unit = np.where(swept, np.linspace(0, 1, points)[:, None], space.to_unit(centre))
+    theta = space.from_unit(unit)
     outputs = np.asarray(model(np.vstack([centre, *theta])), dtype=float)
     values = np.einsum("ipi->ip", theta)
     return Sweeps(centre, outputs[0], values, outputs[1:].reshape(d, points, *outputs.shape[1:]))
@@ -59,13 +61,17 @@ def sweeps(
 def derivatives(
     model: Function, space: Space | None = None, *, at: Parameters | None = None, log: bool = False
 ) -> Float[np.ndarray, "d *shape"]:
-    """The exact derivative of each output, or with `log` of its logarithm, by each parameter."""
+    """The derivative of each output by each parameter, from automatic differentiation.
+
+    It is taken at the point `at`, by default the middle of the domain. With `log` it is the
+    derivative of the output's logarithm.
+    """
 
     def output(theta: jax.Array) -> jax.Array:
         y = model(theta[None])[0]
         return jnp.log(y) if log else y
 
-    centre = jnp.asarray(_point(model, space_of(model, space), at))
+    centre = jnp.asarray(_point(model, _space_of(model, space), at))
     return np.moveaxis(np.asarray(jax.jit(jax.jacfwd(output))(centre), dtype=float), -1, 0)
 
 
@@ -75,10 +81,10 @@ def sobol_indices(
     """First-order and total indices of each output, or with `log` of its logarithm.
 
     The estimators are Saltelli et al.'s (2010) and Jansen's (1999), on n (d + 2) evaluations.
-    Parameters are uniform on the scale of their transforms, and for a range with `plus` the
-    index is that of the limited sum. An output that does not vary has indices of zero.
+    Parameters are uniform on the scale of their transforms. A range with `plus` limits a sum of
+    parameters, and its index is that of the sum. An output that does not vary has indices of zero.
     """
-    space = space_of(model, space)
+    space = _space_of(model, space)
     require_integer("n", n, 16, 2**22)
     d = len(space.names)
 
@@ -89,23 +95,25 @@ def sobol_indices(
         return np.log(y) if log else y
 
     points = sobol(n, 2 * d, np.random.default_rng(seed))
-    origin, sums = None, [0.0] * 4
+    dot = partial(np.einsum, "i...,i...->...")
+    origin = None
+    mean = square = first = total = 0.0
     for block in np.split(points, range(_BLOCK, n, _BLOCK)):
-        a, b = block[:, :d], block[:, d:]
-        at_a, at_b = evaluate(a), evaluate(b)
-        # Measured from near the mean, neither the sums nor the estimator's noise grow with it.
+        a, b = np.hsplit(block, 2)
+        at_a, at_b = map(evaluate, (a, b))
+        # Outputs are measured from near their mean, or a large mean would add to the noise.
         origin = at_a.mean(0) if origin is None else origin
         steps = np.stack([evaluate(np.where(taken, b, a)) - at_a for taken in np.eye(d)], axis=1)
-        both, dot = np.concatenate([at_a, at_b]) - origin, partial(np.einsum, "i...,i...->...")
-        cross = dot((at_b - origin)[:, None], steps)
-        terms = both.sum(0) / 2, dot(both, both) / 2, cross, dot(steps, steps) / 2
-        sums = [total + term / n for total, term in zip(sums, terms, strict=True)]
-    mean, square, first, total = sums
+        both = np.concatenate([at_a, at_b]) - origin
+        mean += both.sum(0) / 2 / n
+        square += dot(both, both) / 2 / n
+        first += dot((at_b - origin)[:, None], steps) / n
+        total += dot(steps, steps) / 2 / n
     variance = np.where(square > mean**2, square - mean**2, np.inf)
     return SobolIndices(first / variance, total / variance)
 
 
-def space_of(model: Function, space: Space | None) -> Space:
+def _space_of(model: Function, space: Space | None) -> Space:
     found = space or as_model(model).space
     if not isinstance(found, Space):
         raise ValueError("The model has no .space: pass a jaxemu.Space beside it.")
@@ -113,6 +121,7 @@ def space_of(model: Function, space: Space | None) -> Space:
 
 
 def _point(model: Function, space: Space, at: Parameters | None) -> Float[np.ndarray, " d"]:
+    """`at` as a checked array, or the middle of the domain."""
     if at is None:
         return space.from_unit(np.full(len(space.names), 0.5))
     own = as_model(model, space)

@@ -1,6 +1,7 @@
 """How well an emulator predicts runs that it has not seen, and whether its error bars hold."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,26 +28,36 @@ from jaxemu.fitting.fit import MIN_RUNS, fit_on_rows
 from jaxemu.fitting.training import probes_of
 from jaxemu.gp.hold_outs import NEVER, folds_of, hold_outs
 
-# In error bars. A new fit without a sound corner of the design has missed it by as many as 21.
-_WRONG_MISS, _WRONG_UNCONFIRMED_MISS = 20.0, 50.0
-FEWEST_TO_SUSPECT = 7
-# Among many runs a wrong one stands out in leave-one-out too, and a new fit is slow.
-_MANY_RUNS, _QUIET_MISS = 400, 6.0
-_PROBED_VALUES = 10_000_000  # the most that `over_domain` predicts
+# The search for wrong runs; `suspect_runs` explains it. Misses are in error bars.
+FEWEST_TO_SUSPECT = 7  # fewer runs cannot check one another
+_RUNS_PER_DOUBT = 10  # one run in so many is left out of the new fit
+_MOST_DOUBTED = 10
+_WRONG_MISS = 20.0  # a run is wrong if the new fit misses it by more, and leave-one-out agrees
+_WRONG_UNCONFIRMED_MISS = 50.0  # or by more than this, whatever leave-one-out says
+# Among many runs a new fit is slow, and a wrong run stands out in leave-one-out too.
+_MANY_RUNS = 400  # so above this number the new fit is skipped
+_QUIET_MISS = 6.0  # if no leave-one-out miss reaches this
+
+_PROBED_VALUES = 10_000_000  # the most outputs, over all points, that `over_domain` predicts
+_FEWEST_PROBES = 32  # but it uses at least this many points
+_TWO_SIGMA = 0.9545  # the share of a normal distribution within two standard deviations
+_CONSTANT = 1e-12  # an output is constant if its spread is under this share of its size
+_CLEAR_OF_ZERO = 0.1  # errors are relative if every output stays above this share of its largest
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Validation:
-    """Predictions of held-out runs against the runs themselves.
+    """Predictions of held-out runs, compared with the runs themselves.
 
-    If `relative`, `error` is prediction / truth - 1. Otherwise, for outputs that come near zero,
-    it is the difference as a fraction of that output's standard deviation over the training runs.
+    If `relative`, `error` is prediction / truth - 1. That is not used for outputs that come near
+    zero. Their `error` is the difference, divided by the output's standard deviation over the
+    training runs.
     """
 
     method: str
     theta: Float[np.ndarray, "n d"]
     error: Float[np.ndarray, "n *shape"]
-    misses: Float[np.ndarray, "n *shape"]  # in error bars; NaN for an output that never varies
+    misses: Float[np.ndarray, "n *shape"]  # the error in error bars; NaN for a constant output
     relative: bool
     unexplained: float  # the rms error as a fraction of how much the training runs differ
     bars: float = float("nan")  # the rms of the model's own error bars here, in the unit of `error`
@@ -71,7 +82,7 @@ class Validation:
     @property
     def bar_factor(self) -> float:
         """What the error bars must be multiplied by for two of them to cover 95%."""
-        return float(np.quantile(self._miss_sizes, 0.9545) / 2)
+        return float(np.quantile(self._miss_sizes, _TWO_SIGMA) / 2)
 
     def summary(self) -> dict[str, float]:
         median, most, nearly_all = self.quantiles().tolist()
@@ -104,23 +115,22 @@ class Expectation(NamedTuple):
 
 
 def over_domain(model: Model) -> Expectation:
-    """The rms of the error bars over the domain, which holds also where there are no runs."""
-    points = probes_of(require_model(model).space)[
-        : max(32, _PROBED_VALUES // np.prod(model.shape, dtype=int))
-    ]
+    """The rms of the model's error bars over its domain, including where there are no runs."""
+    count = _PROBED_VALUES // math.prod(require_model(model).shape)
+    points = probes_of(model.space)[: max(count, _FEWEST_PROBES)]
     prediction = model.predict(points)
     mean, std = _mean_and_std(prediction)
-    found = _compare(
-        "", points, mean, mean + std, std, _training_outputs(model, mean), prediction.relative
-    )
+    known = _training_outputs(model, mean)
+    # Score a prediction that is wrong by one error bar everywhere.
+    found = _compare("", points, mean, mean + std, std, known, prediction.relative)
     return Expectation(found.rms, found.relative, found.unexplained)
 
 
 def leave_one_out(emulator: Fitted) -> Validation:
     """Predict each training run from the others; see `Emulator.leave_one_out`.
 
-    It is instant. It measures the error where the runs are, and cannot check the error bars
-    independently, since they were scaled to these very errors.
+    It needs no new fit. It measures the error only where the runs are. It is not an independent
+    check of the error bars, because the fit scaled them to these same errors.
     """
     engine = require_engine(emulator, "Leave-one-out")
     return _on_runs("leave-one-out", engine, *_mean_and_std(engine.leave_one_out()))
@@ -131,14 +141,14 @@ def k_fold(
 ) -> Validation:
     """Predict each of `folds` random groups of runs from a new fit to the rest.
 
-    Near copies, and the runs on one level of a grid, are in one group. A baseline's run at the
-    same parameters is held out too. The new fits optimise their hyperparameters and have fewer
-    runs, so they err on the high side.
+    Runs that nearly coincide are held out together, and so are the runs on one level of a grid.
+    A baseline's run at the same parameters is held out too. The new fits have fewer runs, and
+    optimise their hyperparameters without sampling, so they tend to overstate the error.
     """
     emulator = require_engine(emulator, "Validation by folds")
-    y, theta = emulator.y, emulator.theta
+    y = emulator.y
     require_integer("folds", folds, 2, len(y))
-    fold_of = folds_of(hold_outs(emulator.space.to_unit(theta)), folds, seed)
+    fold_of = folds_of(hold_outs(emulator.space.to_unit(emulator.theta)), folds, seed)
     groups = [(fold_of == fold).any(0) for fold in range(fold_of.max() + 1)]
     fewest = min((~group).sum() for group in groups)
     if fewest < MIN_RUNS:
@@ -147,24 +157,30 @@ def k_fold(
     with progress_bar("Fitting folds", len(groups), progress) as advance:
         for group in groups:
             others = np.random.default_rng(seed).permutation(np.flatnonzero(~group))
-            # Fits of one size compile once, which is worth one run.
+            # Drop one more run if that makes the fits equal in size, so that they compile once.
             fitted = fit_on_rows(emulator, np.sort(others[: max(fewest, len(others) - 1)]), "map")
-            own_mean, own_std = _mean_and_std(_unseen(fitted, theta))
-            # On a grid a run can be in several groups, and the one that leaves it hardest counts.
+            own_mean, own_std = _mean_and_std(_unseen(fitted, emulator.theta))
+            # On a grid a run can be in several groups. Keep its least certain prediction.
             harder = group & (own_std >= std).reshape(len(y), -1).any(1)
-            mean[harder], std[harder] = own_mean[harder], own_std[harder]
+            mean[harder] = own_mean[harder]
+            std[harder] = own_std[harder]
             advance(1)
-    return _on_runs(f"{folds}-fold", emulator, mean, _with_known_noise(emulator, mean, std))
+    return _of_new_fit(f"{folds}-fold", emulator, mean, std)
 
 
 def on_test_set(
     model: Model, theta: Parameters, y: ArrayLike, noise: ArrayLike = 0.0
 ) -> Validation:
-    """Predict runs that played no part in the fit. `noise` is theirs, given as to `fit`.
+    """Predict runs that played no part in the fit.
 
-    For a power spectrum, `model` is `pk.at(k, z)` on the runs' grid. Training runs
-    among the tests are left out, and a set that is mostly training runs is refused. A baseline's
-    run at a test's parameters is held out of the baseline.
+    Training runs among them are left out, and a set that is mostly training runs is refused.
+    If a baseline has a run at a test's parameters, that run is held out of the baseline.
+
+    Args:
+        model: Any Model. For a power spectrum, give `pk.at(k, z)` on the runs' grid.
+        theta: The parameters of the test runs, (n, d) or a mapping of columns.
+        y: Their outputs, (n, *model.shape).
+        noise: The standard deviations of those outputs, given as to `fit`.
     """
     rows = np.atleast_2d(np.asarray(require_model(model).stack(theta), dtype=float))
     if rows.ndim != 2 or not len(rows):
@@ -175,11 +191,9 @@ def on_test_set(
     known = _training_outputs(model, truth)
     mean, std = _mean_and_std(prediction)
     scatter = checked_noise(noise, truth, None)
-    scatter = np.zeros_like(truth) if scatter is None else scatter
     new = _new_runs(model, rows)
-    found = _compare(
-        "test set", rows[new], truth[new], mean[new], std[new], known, log, scatter[new]
-    )
+    noise = 0.0 if scatter is None else scatter[new]
+    found = _compare("test set", rows[new], truth[new], mean[new], std[new], known, log, noise)
     return dataclasses.replace(found, dropped=int((~new).sum()))
 
 
@@ -192,7 +206,7 @@ def _new_runs(model: Model, rows: Float[np.ndarray, "n d"]) -> Bool[np.ndarray, 
     """Which rows the model was not fitted to, or a ValueError if most of them were."""
     # A baseline's runs do not count, since `_unseen` holds them out.
     layers = nodes_in(model, Layer) if model.engine is None else model.engine.layers[:1]
-    # A part in fewer parameters may well have met a new run's values of those.
+    # Only the parts with the most parameters count. A new run may repeat the values of a few.
     most = max((len(layer.space.names) for layer in layers), default=0)
     columns = dict(zip(model.space.names, rows.T, strict=True))
     seen = np.zeros(len(rows), bool)
@@ -219,41 +233,46 @@ def _unseen(emulator: Emulator, theta: Float[np.ndarray, "n d"]) -> Prediction:
 
 
 def suspect_runs(emulator: Emulator) -> Int[np.ndarray, " suspects"]:
-    """The training runs that the others contradict, worst first.
+    """The indices of the training runs that the other runs contradict, worst first.
 
-    A wrong run hides from leave-one-out, because the fit widens its error bars to take it in. So
-    the runs that miss most, up to a tenth, are left out of one new fit, and are suspect if that
-    fit misses them by 20 error bars. A sound run in a corner of the design can be missed by as
-    much, since no other run teaches what it does. So the limit is 50 error bars for a run that
-    leave-one-out misses by under half as much as the new fit.
+    Leave-one-out alone can miss a wrong run, because the fit widens its error bars to cover it.
+    So the runs with the largest misses, up to a tenth of all, are left out of one new fit.
+    A run is suspect if that fit misses it by 20 error bars, and leave-one-out has an error of the
+    same sign and at least half the size.
+
+    A correct run in a corner of the design can also be missed by 20 error bars, since no other run
+    is near it. So without that confirmation from leave-one-out, the limit is 50.
     """
     emulator = require_engine(emulator, "The search for wrong runs")
-    left_out = _each_alone(emulator)
+    left_out = _plain_leave_one_out(emulator)
     n = len(emulator.theta)
     misses = _worst_misses(left_out, left_out, 1.0)
     if n < FEWEST_TO_SUSPECT or (n > _MANY_RUNS and misses.max() < _QUIET_MISS):
         return np.zeros(0, dtype=int)
-    doubted = np.argsort(-misses)[: np.clip(n // 10, 1, 10)]
-    cleaner = fit_on_rows(emulator, np.setdiff1d(range(n), doubted), "map")
-    mean, std = _mean_and_std(cleaner.predict(emulator.theta))
-    again = _on_runs("test set", emulator, mean, _with_known_noise(emulator, mean, std))
+    doubted = np.argsort(-misses)[: np.clip(n // _RUNS_PER_DOUBT, 1, _MOST_DOUBTED)]
+    refitted = fit_on_rows(emulator, np.setdiff1d(range(n), doubted), "map")
+    again = _of_new_fit("test set", emulator, *_mean_and_std(refitted.predict(emulator.theta)))
     confirmed = left_out.error * np.sign(again.error) > abs(again.error) / 2
     limits = np.where(confirmed, _WRONG_MISS, _WRONG_UNCONFIRMED_MISS)
-    misses = _worst_misses(again, _each_alone(cleaner), limits)[doubted]
+    misses = _worst_misses(again, _plain_leave_one_out(refitted), limits)[doubted]
     return doubted[np.argsort(-misses)][: (misses > 1).sum()]
 
 
-def _each_alone(emulator: Emulator) -> Validation:
-    """Each run against all that the others know of it, which shows a wrong one most sharply."""
-    (first, *others), runs, theta = emulator.layers, emulator.training_runs, emulator.theta
-    found = [in_closed_form(first, runs, np.arange(len(theta))[None])]
-    found += [predicted_weights(layer, theta) for layer in others]
+def _plain_leave_one_out(emulator: Emulator) -> Validation:
+    """Hold out one run at a time, and none of its neighbours. That shows a wrong run best."""
+    first, *others = emulator.layers
+    runs = emulator.training_runs
+    found = [in_closed_form(first, runs, np.arange(len(emulator.theta))[None])]
+    found += [predicted_weights(layer, emulator.theta) for layer in others]
     prediction = prediction_from_weights(emulator, found, runs.noise)
     return _on_runs("leave-one-out", emulator, *_mean_and_std(prediction))
 
 
 def _worst_misses(found: Validation, usual: Validation, limit: Any) -> Float[np.ndarray, " n"]:
-    """Each run's largest miss / `limit`, among errors larger than a typical run's worst."""
+    """Each run's largest miss, divided by `limit`.
+
+    An output counts only if its error exceeds the worst error of the median run in `usual`.
+    """
     errors, misses, typical = (
         abs(a).reshape(len(a), -1) for a in (found.error, found.misses / limit, usual.error)
     )
@@ -264,12 +283,11 @@ def _mean_and_std(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(prediction.mean, float), np.asarray(prediction.std, float)
 
 
-def _with_known_noise(emulator: Emulator, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-    """The error bars `std` of predictions of the training runs, widened by those runs' noise."""
-    noise = emulator.training_runs.noise
-    if noise is None:
-        return std
-    return np.hypot(std, noise * mean if emulator.transform == "log" else noise)
+def _of_new_fit(method: str, emulator: Emulator, mean: np.ndarray, std: np.ndarray) -> Validation:
+    """Score another fit's predictions of the training runs. The runs' noise widens `std`."""
+    if (noise := emulator.training_runs.noise) is not None:
+        std = np.hypot(std, noise * mean if emulator.transform == "log" else noise)
+    return _on_runs(method, emulator, mean, std)
 
 
 def _on_runs(method: str, emulator: Emulator, mean: np.ndarray, std: np.ndarray) -> Validation:
@@ -286,13 +304,20 @@ def _compare(
     bars: np.ndarray,
     known: np.ndarray,
     log: bool,
-    noise: np.ndarray | float = 0.0,
+    noise: Any = 0.0,
 ) -> Validation:
-    """`known` are the runs whose spread sets the scale, and `noise` is that of `truth`."""
-    std, spread = np.hypot(bars, noise), known.std(axis=0)
-    varies = (spread > 1e-12 * abs(known).max(axis=0)) | (len(known) == 1)
-    clear_of_zero = (np.sign(known[0]) * known).min(axis=0) > 0.1 * abs(known).max(axis=0)
+    """Score the predictions `mean`, with error bars `bars`, against `truth`.
+
+    The spread of the `known` runs sets the scale of errors that are not relative. `log` says that
+    the model's errors are normal in the logarithm. `noise` is the standard deviation of `truth`.
+    """
+    std = np.hypot(bars, noise)
+    spread = known.std(axis=0)
+    largest = abs(known).max(axis=0)
+    varies = (spread > _CONSTANT * largest) | (len(known) == 1)
+    clear_of_zero = (np.sign(known[0]) * known).min(axis=0) > _CLEAR_OF_ZERO * largest
     relative = log or bool(clear_of_zero.all() and truth.all())
+    # A constant output has no spread, so its errors are measured against its size, or 1.
     size = truth if relative else np.where(spread * varies > 0, spread, abs(known[0]).clip(1))
     error = (mean - truth) / size
     difference = mean * np.log(mean / truth) if log else mean - truth

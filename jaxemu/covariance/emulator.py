@@ -1,4 +1,8 @@
-"""A covariance matrix as a function of named parameters."""
+"""A covariance matrix as a function of named parameters.
+
+`Components` predict d and phi, `gcd` makes a matrix of them, and a `Frame` maps that to the user's
+bins. In shapes, p is the number of bins that were fitted, and k the number that a scale cut keeps.
+"""
 
 import dataclasses
 import math
@@ -10,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from scipy.linalg import solve_triangular
 
 from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.dispatch import call
@@ -22,24 +27,50 @@ from jaxemu.core.propagation import drawn
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Stored
 from jaxemu.covariance import gcd
-from jaxemu.covariance.frame import Frame
+from jaxemu.covariance.components import Components
 from jaxemu.numerics import linalg
 
-_FLOAT32_RANGE = 1e37
+_FLOAT32_RANGE = 1e37  # the largest variance that float32 is trusted with, and 1 / the smallest
 
 
-class Components(Stored):
-    """The packed components d and phi over the domain, with their uncertainty."""
+class Frame(Stored, kind="covariance-frame"):
+    """The fixed linear map from the whitened bins, which are emulated, to the user's bins.
 
-    def __call__(self, theta: Float[Array, " d"]) -> Float[Array, " m"]:
-        raise NotImplementedError
+    The user's covariance is root @ G @ root.T, where G is the matrix of the emulated d and phi.
+    The frame holds the bins' units and their near-degeneracy, and is computed once in float64.
+    That leaves G near the identity, which float32 can hold.
+    """
 
-    def sample(self, key: PRNGKeyArray, theta: Float[Array, " d"], n: int) -> Float[Array, "n m"]:
-        raise NotImplementedError
+    root: Float[np.ndarray, "k p"]
+    inverse: Float[np.ndarray, "k p"]  # the transpose of the pseudo-inverse
+    unseen: Float[np.ndarray, "cut p"]  # an orthonormal basis of the root's null space
+    log_det: Float[np.ndarray, ""]  # of root @ root.T
+
+    @classmethod
+    def of(cls, root: Float[np.ndarray, "k p"]) -> "Frame":
+        """The frame of any square root, or of some of its rows."""
+        bins = len(root)
+        rotation, upper = np.linalg.qr(root.T, mode="complete")
+        inverse = solve_triangular(upper[:bins], rotation[:, :bins].T)
+        log_det = 2 * np.log(abs(np.diag(upper))).sum()
+        return cls(root, inverse, rotation[:, bins:].T, np.asarray(log_det))
+
+    def whiten(
+        self, factors: gcd.Factors, vectors: Float[Array, "r k"]
+    ) -> tuple[Float[Array, "r p"], Float[Array, ""]]:
+        """Rows whose inner products are u^T C^-1 v, and ln det C."""
+        white = gcd.whiten(factors, matmul(vectors, self.inverse))
+        log_det = self.log_det + factors.d.sum()
+        if not len(self.unseen):
+            return white, log_det
+        # To marginalise over the bins that were cut, project their directions away.
+        basis, upper = linalg.qr(gcd.whiten(factors, jnp.asarray(self.unseen)).T)
+        white = white - matmul(matmul(white, basis), basis.T)
+        return white, log_det + 2 * jnp.log(abs(jnp.diag(upper))).sum()
 
 
 class FrameError(Stored, kind="covariance-frame-error"):
-    """The uncertainty that all parameter values share, when the frame came from realizations."""
+    """The error of a frame that came from realizations. It is the same at every point."""
 
     rotation: Float[np.ndarray, "p p"]  # to the coordinates in which the errors are independent
     std: Float[np.ndarray, "p p"]
@@ -65,18 +96,23 @@ class CovariancePrediction(Prediction):
 
 
 class CovarianceEmulator(Model, kind="covariance"):
-    """What `fit_covariance` returns. Every matrix that it predicts is positive definite."""
+    """A cosmology-dependent covariance (Morrison & Schneider 2013), from `fit_covariance`.
+
+    `cov(theta)` is a positive definite matrix (..., k, k), in the units of the training data.
+    `theta` is a mapping of names, or an array (..., d). Calls work under jit, vmap and grad.
+    """
 
     output_name: ClassVar[str] = "covariance"
 
     space: Space = eqx.field(static=True)
     theta: Float[np.ndarray, "n d"]
     frame: Frame
-    surface: Components
+    surface: Components  # the name is part of the file format
     frame_error: FrameError | None = None
 
     @property
     def bins(self) -> int:
+        """The number of bins, k."""
         return len(self.frame.root)
 
     @property
@@ -113,13 +149,19 @@ class CovarianceEmulator(Model, kind="covariance"):
     def log_prob(
         self, residual: Float[ArrayLike, "*batch k"], theta: Parameters
     ) -> Float[Array, " *batch"]:
-        """The normalised Gaussian log-density of `residual`, in O(k^2) operations if uncut."""
+        """The normalised log-density of `residual`, the data less their mean, under a Gaussian.
+
+        Without a scale cut it takes O(k^2) operations.
+        """
         return call(_log_prob, self, self.space.stack(theta), self._as_vectors(residual))
 
     def whiten(
         self, vectors: Float[ArrayLike, "r k"], theta: Parameters
     ) -> tuple[Float[Array, "*batch r p"], Float[Array, " *batch"]]:
-        """Rows whose inner products are u^T C^-1 v for the rows u, v of `vectors`, and ln det C."""
+        """The whitened `vectors`, and ln det C.
+
+        The dot product of two whitened rows u and v is u^T C^-1 v.
+        """
         return call(_whiten, self, self.space.stack(theta), self._as_vectors(vectors))
 
     def sample(self, key: PRNGKeyArray, theta: Parameters, n: int) -> Float[Array, "n *batch k"]:
@@ -127,7 +169,7 @@ class CovarianceEmulator(Model, kind="covariance"):
         theta = self.space.stack(theta)
         n = require_integer("n", n, 1)
         noise = jax.random.normal(key, (n, *theta.shape[:-1], self.frame.root.shape[1]))
-        return call(_colour, self, theta, noise)
+        return call(_realizations, self, theta, noise)
 
     def predict(self, params: Parameters, draws: int = 64, seed: int = 0) -> CovariancePrediction:
         """The matrix with the emulator's own uncertainty, estimated from `draws` plausible ones."""
@@ -142,7 +184,8 @@ class CovarianceEmulator(Model, kind="covariance"):
 
     def cut(self, keep: Any) -> "CovarianceEmulator":
         """The emulator of C[keep][:, keep]; `keep` is a Boolean mask, a slice or indices."""
-        return dataclasses.replace(self, frame=self.frame.cut(kept_bins(keep, self.bins)))
+        root = np.asarray(self.frame.root)[kept_bins(keep, self.bins)]
+        return dataclasses.replace(self, frame=Frame.of(root))
 
     def __repr__(self) -> str:
         return (
@@ -159,11 +202,8 @@ class CovarianceEmulator(Model, kind="covariance"):
             )
         return values
 
-    def _factors(self, theta: Float[Array, " d"]) -> gcd.Factors:
-        return gcd.unpack(self.surface(theta))
-
     def _root(self, theta: Float[Array, " d"]) -> Float[Array, "k p"]:
-        return gcd.times_cholesky(self.frame.root, self._factors(theta))
+        return gcd.times_cholesky(self.frame.root, gcd.unpack(self.surface(theta)))
 
 
 def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
@@ -177,7 +217,7 @@ def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
 
 
 def _whiten(model: CovarianceEmulator, theta: Array, vectors: Array) -> tuple[Array, Array]:
-    return over_rows(lambda point: model.frame.whiten(model._factors(point), vectors), theta)
+    return over_rows(lambda row: model.frame.whiten(gcd.unpack(model.surface(row)), vectors), theta)
 
 
 def _precision(model: CovarianceEmulator, theta: Array) -> Array:
@@ -204,18 +244,19 @@ def _log_prob(model: CovarianceEmulator, theta: Array, residual: Array) -> Array
     return over_rows(lambda pair: at(model, *pair), pairs)
 
 
-def _colour(model: CovarianceEmulator, theta: Array, noise: Array) -> Array:
+def _realizations(model: CovarianceEmulator, theta: Array, noise: Array) -> Array:
+    """Unit normal `noise`, given the predicted covariance."""
     return einsum("...kp,n...p->n...k", over_rows(model._root, theta), noise)
 
 
 def _predict(
     model: CovarianceEmulator, theta: Array, key: PRNGKeyArray, source: tuple[Hashable, int]
 ) -> CovariancePrediction:
-    _, n = source
+    _, n = source  # the number of draws
 
     def at(point: Array) -> CovariancePrediction:
-        surface_key, frame_key = jax.random.split(key)
-        roots = gcd.cholesky(gcd.unpack(model.surface.sample(surface_key, point, n)))
+        components_key, frame_key = jax.random.split(key)
+        roots = gcd.cholesky(gcd.unpack(model.surface.sample(components_key, point, n)))
         if model.frame_error is not None:
             roots = matmul(model.frame_error.sample(frame_key, n), roots)
         roots = matmul(model.frame.root, roots)
@@ -242,10 +283,11 @@ def _predict(
 
 
 def _mean_kl(model: CovarianceEmulator, theta: Array, roots: Float[Array, "n k p"]) -> Array:
+    """The mean KL divergence from the prediction of the matrices that have these roots."""
     lower = _cholesky(model, theta)
     ratios = linalg.solve_lower(lower, roots)
     factor = linalg.cholesky(gcd.gram(ratios))
-    # A sum of terms that are each small and positive, so that a KL of 1e-6 survives float32.
+    # Every term of this form is small and positive, so a KL of 1e-6 survives float32.
     log_diagonal = 2 * jnp.log(jnp.diagonal(factor, axis1=1, axis2=2))
     excess = (jnp.expm1(log_diagonal) - log_diagonal).sum() + (jnp.tril(factor, -1) ** 2).sum()
     return 0.5 * excess / len(roots)

@@ -1,8 +1,9 @@
 """How well realizations constrain mode amplitudes (Morrison & Schneider 2013, Sec. 3.4).
 
-The amplitudes gamma and delta move d and phi along fixed modes, which here include the scales
-sigma_d and sigma_phi. The block between them (Eq. 3.21) is the trace of a strictly lower triangular
-matrix, which is zero, so each family is forecast alone.
+The mode amplitudes gamma and delta move d and phi along fixed basis vectors (Eq. 3.7). Here the
+vectors include the scales sigma_d and sigma_phi of Eqs. 3.5-3.6. The cross term between gamma and
+delta (Eq. 3.21) is the trace of a strictly lower triangular matrix, which is zero. So the two are
+forecast separately. Shapes have n design points, q modes and p bins.
 """
 
 import jax
@@ -18,7 +19,7 @@ from jaxemu.numerics import linalg
 def variance_block(
     modes: Float[Array, "q p"], counts: Float[ArrayLike, " *batch"]
 ) -> Float[Array, "*batch q q"]:
-    """The Fisher matrix of the amplitudes of d at each design point (Eq. 3.19)."""
+    """The Fisher matrix of gamma at design points with `counts` realizations (Eq. 3.19)."""
     return 0.5 * jnp.asarray(counts)[..., None, None] * matmul(modes, modes.T)
 
 
@@ -26,7 +27,10 @@ def variance_block(
 def regression_block(
     modes: Float[Array, "q p p"], factors: Factors, counts: Float[ArrayLike, " *batch"]
 ) -> Float[Array, "*batch q q"]:
-    """The Fisher matrix of the amplitudes of phi at each design point (Eq. 3.20)."""
+    """The Fisher matrix of delta at design points with these `factors` and `counts` (Eq. 3.20).
+
+    Each of the `modes` is a basis vector of phi as a strictly lower triangular matrix.
+    """
     moved = einsum("qjl,...la->...qja", modes, cholesky(factors))
     moved = moved * jnp.exp(-factors.d / 2)[..., None, :, None]
     return jnp.asarray(counts)[..., None, None] * einsum("...qja,...sja->...qs", moved, moved)

@@ -1,21 +1,30 @@
-"""`fit_covariance`: from matrices, or from realizations."""
+"""Fitting a covariance emulator (Morrison & Schneider 2013, Sec. 3).
+
+Noise-free matrices are decomposed into d and phi, which `jaxemu.fit` then interpolates.
+The estimators for mock realizations are in `realizations/`.
+"""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxemu.core.checks import require_integer
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Info
-from jaxemu.covariance.emulator import CovarianceEmulator
-from jaxemu.covariance.from_matrices import interpolate
-from jaxemu.covariance.matrices import checked_matrices
+from jaxemu.covariance import gcd
+from jaxemu.covariance.components import PAPER_VARIANCE_CUT, EmulatedComponents
+from jaxemu.covariance.emulator import CovarianceEmulator, Frame
+from jaxemu.covariance.matrices import checked_matrices, invert_root, principal_root
 from jaxemu.covariance.realizations.joint import sample_jointly
+from jaxemu.covariance.realizations.mocks import read_suite
 from jaxemu.covariance.realizations.select import select_regression
-from jaxemu.covariance.realizations.suite import read_suite
-from jaxemu.fitting.fit import checked_design
+from jaxemu.covariance.scores import Scores
+from jaxemu.emulator.emulator import Emulator
+from jaxemu.fitting.fit import checked_design, fit
 
 
 def fit_covariance(
@@ -49,6 +58,9 @@ def fit_covariance(
         seed: The same seed gives the same model.
         repair: Accept matrices with tiny negative eigenvalues, and raise those above zero.
         progress: Show progress bars on a terminal.
+
+    Returns:
+        The emulator, in the units of the data. `info["cross_validation"]` has its held-out scores.
     """
     if (matrices is None) == (realizations is None):
         raise ValueError("Give either `matrices` or `realizations`.")
@@ -59,7 +71,7 @@ def fit_covariance(
             if mean is not None:
                 raise ValueError("`mean` goes with `realizations`, not with `matrices`.")
             checked = checked_matrices(matrices, len(design), repair)
-            model, record = interpolate(space, design, checked, method, preset, seed, progress)
+            model, record = _from_matrices(space, design, checked, method, preset, seed, progress)
             record |= {"source": "matrices", "repair": repair}
         else:
             if preset is not None or repair:
@@ -77,3 +89,94 @@ def fit_covariance(
                 "shared_seeds": suite.seeds is not None,
             }
     return dataclasses.replace(model, info=Info(record, points=len(design), seed=seed))
+
+
+def _from_matrices(
+    space: Space,
+    theta: Float[np.ndarray, "n d"],
+    matrices: Float[np.ndarray, "n p p"],
+    method: str,
+    preset: str | None,
+    seed: int,
+    progress: bool,
+) -> tuple[CovarianceEmulator, dict[str, Any]]:
+    """The model of noise-free matrices, and its record for `info`. This needs float64."""
+    if preset not in (None, "paper"):
+        raise ValueError(f"preset must be None or 'paper'; got {preset!r}.")
+    options: dict[str, Any] = {"method": method, "seed": seed, "progress": progress}
+    if preset == "paper":
+        frame = "bins"
+        root = np.eye(matrices.shape[1])
+        emulators = paper_emulators(space, theta, matrices, **options)
+    else:
+        frame, root = _best_frame(space, theta, matrices)
+        emulators = (fit(space, theta, _components(matrices, root), same_units=True, **options),)
+    held_out = _held_out(emulators, root, matrices)
+    others = (matrices.sum(0) - matrices) / (len(matrices) - 1)
+    baseline = Scores.of(matrices, others).summary()
+    record = {
+        "method": emulators[0].info["method"],
+        "preset": preset,
+        "frame": frame,
+        "components": [len(emulator.basis.vectors) for emulator in emulators],
+        "diagnostics": _worst_diagnostics([emulator.info["diagnostics"] for emulator in emulators]),
+        "cross_validation": held_out.summary()
+        | {"kl": held_out.kl}
+        | {f"mean_matrix_{name}": value for name, value in baseline.items()},
+    }
+    components = EmulatedComponents(tuple(emulator.without_runs() for emulator in emulators))
+    return CovarianceEmulator(space, theta, Frame.of(root), components), record
+
+
+def paper_emulators(
+    space: Space, theta: np.ndarray, matrices: Float[np.ndarray, "n p p"], **options: Any
+) -> tuple[Emulator, ...]:
+    """The emulators of d and of phi in the paper's Secs. 3.2-3.3.
+
+    Each has its own principal components (Eq. 3.7), whose amplitudes are zero-mean Gaussian
+    processes (Eq. 3.10).
+    """
+    bins = matrices.shape[1]
+    families = np.split(_components(matrices, np.eye(bins)), [bins], axis=1)
+    return tuple(
+        fit(space, theta, family, preset="paper", components=PAPER_VARIANCE_CUT, **options)
+        for family in families
+        if family.size
+    )
+
+
+def _best_frame(space: Space, theta: np.ndarray, matrices: np.ndarray) -> tuple[str, np.ndarray]:
+    """The name and the square root of the mean matrix that whitens best, by leave-one-out.
+
+    Neither root depends on any bin's units. Eigenvectors suit a covariance that changes in a few
+    broad modes, and the Cholesky factor suits one that changes bin by bin.
+    """
+
+    def loss(candidate: tuple[str, np.ndarray]) -> float:
+        components = _components(matrices, candidate[1])
+        trial = fit(space, theta, components, same_units=True, method="map", progress=False)
+        return float(_held_out((trial,), candidate[1], matrices).kl.mean())
+
+    lower = np.linalg.cholesky(matrices.mean(0))
+    return min([("cholesky", lower), ("eigenvectors", principal_root(lower))], key=loss)
+
+
+def _held_out(emulators: tuple[Emulator, ...], root: np.ndarray, matrices: np.ndarray) -> Scores:
+    """The scores of each matrix as the other design points predict it."""
+    components = np.hstack([emulator.leave_one_out().mean for emulator in emulators])
+    roots = gcd.roots_in_frame(root, components)
+    return Scores.of(matrices, roots @ roots.mT)
+
+
+def _worst_diagnostics(runs: list[Any]) -> dict[str, Any] | None:
+    """The sampler's diagnostics over all the emulators."""
+    if runs[0] is None:
+        return None
+    rules: dict[str, Any] = {"r_hat": max, "ess": min, "divergences": sum}
+    return runs[0] | {name: rule(run[name] for run in runs) for name, rule in rules.items()}
+
+
+def _components(matrices: np.ndarray, root: np.ndarray) -> Float[np.ndarray, "n m"]:
+    """The packed d and phi of each matrix, after whitening by `root`."""
+    white = invert_root(root) @ np.linalg.cholesky(matrices)
+    return gcd.pack(*jax.device_get(gcd.decompose(white @ white.mT)))

@@ -3,6 +3,8 @@
 The inverse of a covariance is T^T D^-1 T, with D = diag(exp d) and T = I - phi. Row j of the
 strictly lower triangular phi regresses bin j on the bins before it, and exp(d_j) is the variance
 that is left. Any real d and phi give a positive definite matrix, so both can be interpolated.
+
+The paper's n_b bins are p in the shapes here. d and phi have m = p (p + 1) / 2 components in all.
 """
 
 import math
@@ -15,11 +17,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxemu._jax.precision import matmul
+from jaxemu._jax.tracing import namespace
 from jaxemu.numerics import linalg
 
 
 class Factors(NamedTuple):
-    """d and phi of Eqs. 3.3-3.4."""
+    """The log variances d (Eq. 3.4) and the strictly lower triangular phi (Eq. 3.3)."""
 
     d: Float[Array, "*batch p"]
     phi: Float[Array, "*batch p p"]
@@ -27,7 +30,7 @@ class Factors(NamedTuple):
 
 @jax.jit
 def decompose(covariance: Float[ArrayLike, "*batch p p"]) -> Factors:
-    """The factors of each matrix; NaN where it is not positive definite."""
+    """The factors of each matrix (Eq. 3.2), which are NaN if it is not positive definite."""
     root = linalg.cholesky(covariance)
     scale = jnp.diagonal(root, axis1=-2, axis2=-1)
     return Factors(2 * jnp.log(scale), -jnp.tril(_invert_unit(root / scale[..., None, :]), -1))
@@ -71,15 +74,18 @@ def log_likelihood(
     """Eq. 3.8 at each design point: the Gaussian log-likelihood without its term in 2 pi.
 
     Args:
+        factors: d and phi at each design point.
         moments: The mean outer product of the residuals, S of Eq. 3.9.
         counts: Degrees of freedom: the number of realizations, less one about their own mean.
     """
-    rows = jnp.eye(factors.d.shape[-1], dtype=factors.phi.dtype) - factors.phi
-    left = (matmul(rows, moments) * rows).sum(-1)
-    return -0.5 * jnp.asarray(counts) * (factors.d + left * jnp.exp(-factors.d)).sum(-1)
+    d, phi = factors
+    t = jnp.eye(d.shape[-1], dtype=phi.dtype) - phi
+    residual_variance = (matmul(t, moments) * t).sum(-1)
+    return -0.5 * jnp.asarray(counts) * (d + residual_variance * jnp.exp(-d)).sum(-1)
 
 
 def _invert_unit(lower: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
+    """The inverse of a unit lower triangular matrix. The given diagonal is not read."""
     identity = jnp.eye(lower.shape[-1], dtype=lower.dtype)
     return linalg.solve_lower(lower, identity, unit_diagonal=True)
 
@@ -87,8 +93,7 @@ def _invert_unit(lower: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"
 def unpack(components: Float[Any, "*batch m"]) -> Factors:
     """Factors from the p (p + 1) / 2 components that emulators interpolate: d, then phi."""
     bins = math.isqrt(2 * components.shape[-1])
-    xp = np if isinstance(components, np.ndarray) else jnp
-    return Factors(components[..., :bins], _fill_lower(components[..., bins:], bins, xp))
+    return Factors(components[..., :bins], _fill_lower(components[..., bins:], bins))
 
 
 def pack(d: Float[Any, "*batch p"], phi: Float[Any, "*batch p p"]) -> Float[np.ndarray, "*batch m"]:
@@ -109,13 +114,15 @@ def roots_in_frame(
 def lower_indices(bins: int) -> tuple[Int[np.ndarray, " m"], Int[np.ndarray, " m"]]:
     """The row and column of each packed element of phi."""
     rows, columns = np.tril_indices(bins, -1)
-    order = np.argsort(_fill_lower(np.arange(len(rows)), bins, np)[rows, columns])
+    order = np.argsort(_fill_lower(np.arange(len(rows)), bins)[rows, columns])
     return rows[order], columns[order]
 
 
-def _fill_lower(values: Any, bins: int, xp: Any) -> Any:
+def _fill_lower(values: Any, bins: int) -> Any:
+    """Strictly lower triangular matrices that hold `values`."""
     # Laid out forwards and then backwards, each value falls below the diagonal exactly once.
     # That needs no gather, whose transpose is a slow scatter.
+    xp = namespace(values)
     batch = values.shape[:-1]
     both = xp.concatenate([values, values[..., ::-1]], axis=-1).reshape(*batch, bins, bins - 1)
     return xp.tril(xp.pad(both, [(0, 0)] * (len(batch) + 1) + [(0, 1)]), -1)

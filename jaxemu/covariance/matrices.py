@@ -9,8 +9,10 @@ from scipy.linalg import solve_triangular
 from jaxemu.core.checks import finite_array
 
 # Both apply to the correlation matrix, so that no bin's units matter.
-_ASYMMETRY = 1e-5
-_REPAIRABLE = 1e-3
+_ASYMMETRY = 1e-5  # the largest difference from the transpose
+_REPAIRABLE = 1e-3  # the size of the most negative eigenvalue that can pass for numerical noise
+
+_REPAIR_MARGIN = 1e3  # a repaired eigenvalue is at least this many times the rounding error
 
 MAX_BINS = 1999  # p (p + 1) / 2 components are then within the engine's limit on outputs
 MAX_ENTRIES = 390_000_000  # design points times bins squared
@@ -58,7 +60,7 @@ def positive_definite(
             f"{values[0]:.3g}. {advice}".strip()
         )
     values, vectors = np.linalg.eigh(correlation)
-    root = vectors * np.sqrt(values.clip(max(-values[0], 1e3 * rounding)))
+    root = vectors * np.sqrt(values.clip(max(-values[0], _REPAIR_MARGIN * rounding)))
     root /= np.linalg.norm(root, axis=1, keepdims=True)
     return root @ root.T * scale
 
@@ -90,13 +92,16 @@ def kl_divergence(true: Float[Any, "*batch p p"], model: Float[Any, "*batch p p"
 
 
 def principal_root(root: Float[np.ndarray, "p p"]) -> Float[np.ndarray, "p p"]:
-    """The root of the same matrix along its correlation matrix's eigenvectors, largest first."""
+    """Another square root of root @ root.T, whose columns follow the principal components.
+
+    They are the components of the correlation matrix, largest first, so no bin's unit matters.
+    """
     scale = np.linalg.norm(root, axis=1, keepdims=True)
     vectors, values, _ = np.linalg.svd(root / scale)
     return scale * vectors * values
 
 
 def invert_root(root: Float[np.ndarray, "p p"]) -> Float[np.ndarray, "p p"]:
-    """The inverse, taken with each bin's unit divided out."""
+    """The inverse of a square root. Each bin's unit is divided out first, to keep precision."""
     scale = np.linalg.norm(root, axis=1)
     return np.linalg.inv(root / scale[:, None]) / scale

@@ -11,6 +11,8 @@ from jaxemu.covariance.matrices import checked_matrices, kl_divergence
 
 
 class Scores(NamedTuple):
+    """The errors of n predicted matrices of p bins."""
+
     kl: Float[np.ndarray, " n"]  # KL(true || predicted), in nats
     sigma_error: Float[np.ndarray, "n p"]  # the fractional error on sqrt(diag)
 
@@ -22,6 +24,7 @@ class Scores(NamedTuple):
         return cls(kl_divergence(true, predicted), np.sqrt(ratio) - 1)
 
     def summary(self) -> dict[str, float]:
+        """The median and the worst KL divergence, and the worst error on a standard deviation."""
         return {
             "kl_median": float(np.median(self.kl)),
             "kl_worst": float(self.kl.max()),
@@ -32,7 +35,10 @@ class Scores(NamedTuple):
 def score(
     model: CovarianceEmulator, theta: Parameters, matrices: Float[ArrayLike, "n p p"]
 ) -> Scores:
-    """Compare the model, evaluated in the caller's precision, with true matrices at `theta`."""
+    """Compare the model with true matrices at the n points `theta`.
+
+    The model is evaluated in the caller's precision, so the scores include its rounding.
+    """
     points = model.space.stack(theta).reshape(-1, len(model.space.names))
     true = checked_matrices(matrices, len(points))
     if true.shape[1] != model.bins:

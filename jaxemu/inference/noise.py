@@ -12,8 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxemu._jax.precision import matmul
 from jaxemu.core.checks import finite_array
 from jaxemu.core.function import Named, Opaque, as_model, own_parameters
-from jaxemu.covariance.emulator import CovarianceEmulator
-from jaxemu.covariance.frame import Frame
+from jaxemu.covariance.emulator import CovarianceEmulator, Frame
 from jaxemu.covariance.matrices import positive_definite
 from jaxemu.numerics import linalg
 

@@ -1,31 +1,15 @@
 """Figures, and the HTML report that `jaxemu validate` writes."""
 
-from jaxemu.report.canvas import Layout
-from jaxemu.report.checks import plot_coverage, plot_sobol
-from jaxemu.report.figures import (
-    plot_basis,
-    plot_correlations,
-    plot_design,
-    plot_errors,
-    plot_runs,
-    plot_sweeps,
-    plot_weights,
-)
-from jaxemu.report.verdict import Finding
-from jaxemu.report.writing import power_layout, write_report
-
-__all__ = [
-    "Finding",
-    "Layout",
-    "plot_basis",
-    "plot_correlations",
-    "plot_coverage",
-    "plot_design",
-    "plot_errors",
-    "plot_runs",
-    "plot_sobol",
-    "plot_sweeps",
-    "plot_weights",
-    "power_layout",
-    "write_report",
-]
+from jaxemu.report.canvas import Layout as Layout
+from jaxemu.report.figures import plot_basis as plot_basis
+from jaxemu.report.figures import plot_correlations as plot_correlations
+from jaxemu.report.figures import plot_coverage as plot_coverage
+from jaxemu.report.figures import plot_design as plot_design
+from jaxemu.report.figures import plot_errors as plot_errors
+from jaxemu.report.figures import plot_runs as plot_runs
+from jaxemu.report.figures import plot_sobol as plot_sobol
+from jaxemu.report.figures import plot_sweeps as plot_sweeps
+from jaxemu.report.figures import plot_weights as plot_weights
+from jaxemu.report.verdict import Finding as Finding
+from jaxemu.report.writing import power_layout as power_layout
+from jaxemu.report.writing import write_report as write_report

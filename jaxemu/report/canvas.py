@@ -1,4 +1,4 @@
-"""What the figures share: how outputs lie along an axis, panels, colours and plain labels."""
+"""What the figures share: the layout of outputs along an axis, panels, colours and labels."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,22 +8,30 @@ from jaxtyping import Float
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-BLUE, ORANGE, GREY = "#2b6cb0", "#dd6b20", "#718096"
-_PANELS = 3
+BLUE = "#2b6cb0"
+ORANGE = "#dd6b20"
+GREY = "#718096"
+_PANELS = 3  # slices that are drawn
+_FEW_OUTPUTS = 12  # curves with fewer points get markers
 
 
 class Layout(NamedTuple):
-    """Outputs as curves: their last axis runs along `x`, and the others number the `slices`."""
+    """How to draw outputs as curves.
+
+    Their last axis runs along `x`. The other axes, flattened, number the `slices`, which are the
+    curves' titles.
+    """
 
     x: Float[np.ndarray, " m"]
     x_label: str = "output index"
     slices: tuple[str, ...] = ("",)
     y_label: str = "output"
     log_x: bool = False
-    y_factor: Any = 1.0  # multiplies outputs where they are drawn as they are
+    y_factor: Any = 1.0  # multiplies the outputs in `plot_runs`
 
     @classmethod
     def by_index(cls, shape: tuple[int, ...]) -> "Layout":
+        """Outputs of this shape against their last index."""
         places = np.ndindex(shape[:-1])
         slices = tuple(f"output[{', '.join(map(str, p))}, :]" if p else "" for p in places)
         return cls(np.arange(math.prod(shape[-1:])), slices=slices)
@@ -36,12 +44,14 @@ class Layout(NamedTuple):
     @property
     def style(self) -> dict[str, Any]:
         """Keywords for `plot`: a few outputs need markers, and one cannot be a line."""
-        return {"marker": "o", "markersize": 3} if len(self.x) < 12 else {}
+        return {"marker": "o", "markersize": 3} if len(self.x) < _FEW_OUTPUTS else {}
 
     def curves(self, values: Any) -> Float[np.ndarray, "rows slices m"]:
+        """One curve for each row of `values` and each slice."""
         return np.asarray(values).reshape(-1, len(self.slices), len(self.x))
 
     def label_x(self, axes: Any) -> None:
+        """Label and scale the x axes of a grid of panels."""
         for panel in axes[-1]:
             panel.set_xlabel(plain(self.x_label))
         for panel in axes.flat:
@@ -51,6 +61,16 @@ class Layout(NamedTuple):
                     panel.minorticks_off()  # they would take most of the time to draw
             elif self.x.dtype.kind == "i":
                 panel.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+
+    def panels(self, y_label: str, sharey: bool = True) -> tuple[Figure, dict[int, Any]]:
+        """A figure with a labelled panel for each slice that is shown, by the slice's index."""
+        figure, axes = grid(1, len(self.shown), sharey=sharey)
+        panels = dict(zip(self.shown, axes[0], strict=True))
+        for i, panel in panels.items():
+            panel.set_title(plain(self.slices[i]))
+        axes[0, 0].set_ylabel(y_label)
+        self.label_x(axes)
+        return figure, panels
 
 
 def grid(rows: int, columns: int, width: float = 3.4, height: float = 2.8, **share: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What the report of a covariance emulator says."""
+"""The content of the report of a covariance emulator."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,18 +8,31 @@ from scipy.spatial.distance import cdist
 
 from jaxemu.core.space import Space
 from jaxemu.covariance import CovarianceEmulator, score
+from jaxemu.fitting.determination import why_undetermined
 from jaxemu.gp.hold_outs import NEVER, same_runs
-from jaxemu.report import checks, verdict
+from jaxemu.report import figures, verdict
 from jaxemu.report.canvas import Layout
-from jaxemu.report.of_emulator import Numbering, design_picture, sensitivity
-from jaxemu.report.page import Content, Grid, Picture, Section, ranges_table, runs_table
+from jaxemu.report.of_emulator import each_run, sensitivity, training_runs
+from jaxemu.report.page import Content, Picture, Section, Table
 from jaxemu.report.verdict import ACCURACY, ERROR_BARS, Finding, percent
 
+# The held-out chi-squared for each bin may differ from 1 by a tolerance, plus its own scatter.
 _CHI2_TOLERANCE = 0.05
-_WRONG_SIGMAS = 6  # how far a point's chi-squared may stray, given its number of realizations
-_WRONG_KL = 1000  # times the median; errors of 30 times the usual size
+_CHI2_SIGMAS = 3
+# A design point looks wrong if its chi-squared strays from the median by so many sigma,
+_WRONG_SIGMAS = 6
+_POINT_SCATTER = 0.1  # where sigma includes this fractional error of the model at one point;
+_WRONG_KL = 1000  # or if its KL is this many times the median, so its errors about 30 times,
+_HARMLESS_KL = 0.01  # and is above this many nats.
+
 _MOST_UNSEEN = 30  # `scripts/check_covariance_designs.py` has the ratios of common designs
-_NUGGET = 1e-5
+_NUGGET = 1e-5  # of the Gaussian process in `_unseen_ratio`
+_MOST_POINTS = 1000  # of the design, that it uses
+_PROBES = 256  # points that stand for the domain
+_UNEXPLORED = (
+    "The design leaves most of the domain unexplored, and cross-validation sees only where it has "
+    "points. Add points that fill the domain, or a test set."
+)
 _SENSITIVITY = "What each parameter does to the standard deviations"
 _SCORES = {
     "kl_median": "Median KL divergence",
@@ -35,42 +48,30 @@ _SCORES = {
 def describe(
     model: CovarianceEmulator, layout: Layout | None, test: tuple[Any, ...] | None
 ) -> Content:
-    space, held_out = model.space, model.info["cross_validation"]
-    numbering = Numbering.of(model.info, len(model.theta))
+    """The report from the fit's own cross-validation, and from true matrices if there are any."""
+    space = model.space
     judge = _from_matrices if model.info["source"] == "matrices" else _from_realizations
-    findings, each, label, suspects = judge(model.info, model.bins)
-    scores = _score_rows(held_out, "")
+    findings, by_point, label, suspects = judge(model)
+    scores = _score_rows(model.info["cross_validation"], "")
     if test is not None:
         findings, tested = _on_test_set(model, *test)
         scores += _score_rows(tested, ", test set")
-    elif _unseen_ratio(space, model.theta) > _MOST_UNSEEN:
-        findings = _not_over_the_domain(findings[0])
-    numbers = numbering.fitted[suspects].tolist()
-    findings += [
-        verdict.chains(model.info.get("diagnostics")),
-        verdict.wrong_runs(numbers, numbering.left_out, len(model.theta)),
-    ]
+    elif reason := _why_unchecked(space, model.theta):
+        findings = verdict.undetermined(f"{reason} At the design points: {findings[0].answer}")
+    wrong, errors = each_run(space, model.theta, model.info, by_point, label, suspects)
+    findings += [verdict.chains(model.info.get("diagnostics")), wrong]
 
     def sigma(theta: np.ndarray) -> np.ndarray:
         return np.hypot.reduce(np.asarray(model.cholesky(theta), float), axis=-1)
 
     layout = layout or Layout(np.arange(model.bins), "bin", ("sqrt(diag C)",))
-    by_run = checks.plot_each_run(each, label, suspects, numbering.fitted)
-    middle = checks.plot_correlation_matrix(model(space.from_unit(np.full(len(space.names), 0.5))))
+    figure = figures.plot_correlation_matrix(model(space.from_unit(np.full(len(space.names), 0.5))))
+    middle = Picture(figure, "The correlation matrix in the middle of the domain.")
+    table = Table(["Held-out score", ""], scores)
     sections = [
-        Section(
-            "Errors",
-            [
-                Grid(["Held-out score", ""], scores),
-                runs_table(space, numbers, model.theta[suspects]),
-            ],
-            [
-                Picture(by_run, "Each point as the others predict it. A wrong one is orange."),
-                Picture(middle, "The correlation matrix in the middle of the domain."),
-            ],
-        ),
+        Section(errors.title, [table, *errors.tables], [*errors.pictures, middle]),
         sensitivity(sigma, space, layout, log=True)._replace(title=_SENSITIVITY),
-        Section("Training runs", [ranges_table(space)], [design_picture(space, model.theta, {})]),
+        training_runs(space, model.theta, {}),
     ]
     summary = (
         f"A covariance from {model.info['source']}. Parameters: {len(space.names)}. "
@@ -79,84 +80,80 @@ def describe(
     return Content(summary, findings, sections)
 
 
+# The first two answers; each point's held-out score, and its label; the points that look wrong.
 _Judgement = tuple[list[Finding], np.ndarray, str, np.ndarray]
 
 
-def _from_matrices(info: Mapping[str, Any], bins: int) -> _Judgement:
-    scores = info["cross_validation"]
-    kl, fixed = np.array(scores["kl"]), scores["mean_matrix_kl_median"]
+def _from_matrices(model: CovarianceEmulator) -> _Judgement:
+    scores = model.info["cross_validation"]
+    kl = np.array(scores["kl"])
+    fixed = scores["mean_matrix_kl_median"]
     found = _kl_finding(scores, "leave-one-out")
     found = found._replace(
         status="warning" if scores["kl_median"] > fixed / 2 else "neutral",
         detail=f"{found.detail} One matrix for all parameters would have {fixed:.2g}.",
     )
     bars = verdict.unknown(ERROR_BARS, "This needs test matrices.")
-    suspects = np.flatnonzero((kl > _WRONG_KL * np.median(kl)) & (kl > 0.01))
+    suspects = np.flatnonzero((kl > _WRONG_KL * np.median(kl)) & (kl > _HARMLESS_KL))
     return [found, bars], kl, "KL divergence [nats]", suspects
 
 
-def _from_realizations(info: Mapping[str, Any], bins: int) -> _Judgement:
-    scores = info["cross_validation"]
+def _from_realizations(model: CovarianceEmulator) -> _Judgement:
+    scores = model.info["cross_validation"]
     chi2 = np.array(scores["chi2_by_point"], float)  # NaN where no seed could be held out
     counts = np.maximum(scores["realizations"], 1)
-    freedom = info["degrees_of_freedom"]
-    mean, pooled = scores["chi2_per_bin"], scores["pooled_log_likelihood"]
+    freedom = model.info["degrees_of_freedom"]
+    mean = scores["chi2_per_bin"]
+    pooled = scores["pooled_log_likelihood"]
     if pooled is None:
-        found = Finding(
-            ACCURACY,
-            "neutral",
-            f"Log-likelihood {scores['log_likelihood']:.4g}.",
-            "That is for one held-out realization. There are too few to pool into one matrix.",
-        )
+        answer = f"Log-likelihood {scores['log_likelihood']:.4g}."
+        detail = "That is for one held-out realization. There are too few to pool into one matrix."
+        found = Finding(ACCURACY, "neutral", answer, detail)
     else:
         gain = scores["log_likelihood"] - pooled
-        found = Finding(
-            ACCURACY,
-            "neutral" if gain > 0 else "warning",
-            f"{abs(gain):.2g} nats {'better' if gain > 0 else 'worse'} than one pooled matrix.",
-            f"That is the log-likelihood of one held-out realization ({scores['folds']} folds).",
-        )
-    holds = abs(mean - 1) < _CHI2_TOLERANCE + 3 * np.sqrt(2 / (bins * freedom))
+        answer = f"{abs(gain):.2g} nats {'better' if gain > 0 else 'worse'} than one pooled matrix."
+        detail = f"That is the log-likelihood of a held-out realization ({scores['folds']} folds)."
+        found = Finding(ACCURACY, "neutral" if gain > 0 else "warning", answer, detail)
+    holds = abs(mean - 1) < _CHI2_TOLERANCE + _CHI2_SIGMAS * np.sqrt(2 / (model.bins * freedom))
     detail = f"Held-out realizations have a chi-squared of {mean:.3f} for each bin; 1 is ideal."
-    if info.get("shared_seeds"):
+    if model.info.get("shared_seeds"):
         detail += f" The mocks share seeds, which leaves {freedom} degrees of freedom."
     bars = Finding(ERROR_BARS, "good" if holds else "warning", "Yes." if holds else "No.", detail)
-    scatter = np.hypot(np.sqrt(2 / (bins * counts)), 2 * _CHI2_TOLERANCE)
+    scatter = np.hypot(np.sqrt(2 / (model.bins * counts)), _POINT_SCATTER)
     suspects = np.flatnonzero(abs(np.log(chi2 / np.nanmedian(chi2))) > _WRONG_SIGMAS * scatter)
     return [found, bars], chi2, "chi-squared for each bin", suspects
 
 
 def _unseen_ratio(space: Space, theta: np.ndarray) -> float:
-    """How much less the design says of a typical point of the domain than of one left out of it.
+    """How much harder a typical point of the domain is to predict than a held-out design point.
 
-    It is the ratio of the variances that a smooth Gaussian process leaves at the two.
+    It is the ratio of the variances that a smooth Gaussian process has at the two.
     """
 
     def kernel(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.exp(-2 * cdist(left, right, "sqeuclidean") / len(space.names))
 
-    design = np.random.default_rng(0).permutation(np.unique(space.to_unit(theta), axis=0))[:1000]
+    design = np.random.default_rng(0).permutation(np.unique(space.to_unit(theta), axis=0))[
+        :_MOST_POINTS
+    ]
     inverse = np.linalg.inv(kernel(design, design) + _NUGGET * np.eye(len(design)))
-    cross = kernel(space.to_unit(space.sample(256)), design)
+    cross = kernel(space.to_unit(space.sample(_PROBES)), design)
     anywhere = 1 + _NUGGET - ((cross @ inverse) * cross).sum(1)
     return float(np.mean(anywhere) / np.mean(1 / np.diag(inverse)))
 
 
-def _not_over_the_domain(held_out: Finding) -> list[Finding]:
-    cause = (
-        "The design leaves most of the domain unexplored, as when parameters vary one at a time or "
-        "together, and cross-validation sees only where it has points."
-    )
-    detail = f"{cause} There: {held_out.answer} Add points that fill the domain, or a test set."
-    return [
-        Finding(ACCURACY, "warning", "Not known over the domain.", detail),
-        verdict.unknown(ERROR_BARS, "This needs test matrices from all over the domain."),
-    ]
+def _why_unchecked(space: Space, theta: np.ndarray) -> str | None:
+    """Why cross-validation on this design says little about the whole domain, if that is so."""
+    # `fit_covariance` refuses an undetermined design, but an older file can hold one. It accepts
+    # a design in clusters or in part of the domain, whose held-out points are too easy to predict.
+    reason = why_undetermined(space, theta)
+    return reason or (_UNEXPLORED if _unseen_ratio(space, theta) > _MOST_UNSEEN else None)
 
 
 def _on_test_set(
     model: CovarianceEmulator, theta: Any, matrices: Any
 ) -> tuple[list[Finding], dict[str, float]]:
+    """The first two answers, and the scores, on true matrices at new parameters."""
     _require_new_points(model, theta)
     if not _are_matrices(matrices, model.bins):
         raise ValueError(
@@ -182,10 +179,14 @@ def _require_new_points(model: CovarianceEmulator, theta: Any) -> None:
 
 
 def _are_matrices(values: Any, bins: int) -> bool:
-    """As many realizations as bins have a matrix's shape, but are nowhere near symmetric."""
+    """Whether `values` are covariances, and not realizations.
+
+    As many realizations as bins have the shape of a matrix, but are nowhere near symmetric.
+    """
     if np.shape(values)[-2:] != (bins, bins):
         return False
     values = np.asarray(values, float)
+    # A few asymmetric entries are left for `score`, which says where they are.
     return bool(np.mean(abs(values - values.mT) > 0.01 * abs(values)) < 0.25)
 
 

@@ -8,12 +8,14 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 import jinja2
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from jaxemu.core.space import Space
 from jaxemu.report.verdict import Finding
 
 _DPI = 120
+_SHOWN_DPI = 90  # CSS pixels for each inch of a figure
 
 
 class Picture(NamedTuple):
@@ -21,18 +23,20 @@ class Picture(NamedTuple):
     caption: str
 
 
-class Grid(NamedTuple):
+class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
 
 class Section(NamedTuple):
     title: str
-    tables: Sequence[Grid] = ()
+    tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
 
 
 class Content(NamedTuple):
+    """All that a report says. The `verdict` comes first on the page."""
+
     summary: str
     verdict: list[Finding]
     sections: list[Section]
@@ -42,7 +46,7 @@ def render(title: str, content: Content, info: Mapping[str, Any]) -> str:
     """The page. Everything put into it is escaped, so names stay text."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["png"] = _png
-    environment.filters["width"] = lambda figure: round(90 * figure.get_figwidth())
+    environment.filters["width"] = lambda figure: round(_SHOWN_DPI * figure.get_figwidth())
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     record = {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -51,20 +55,18 @@ def render(title: str, content: Content, info: Mapping[str, Any]) -> str:
     return environment.from_string(template).render(title=title, record=record, **content._asdict())
 
 
-def ranges_table(space: Space) -> Grid:
+def ranges_table(space: Space) -> Table:
+    """The range of each parameter, with a column of units if any has one."""
     rows = [
         [r.label(name), f"{r.low:g}", f"{r.high:g}", r.unit] for name, r in space.limits.items()
     ]
     width = 4 if any(limits.unit for limits in space.ranges) else 3
-    return Grid(["Parameter", "From", "To", "Unit"][:width], [row[:width] for row in rows])
-
-
-def runs_table(space: Space, numbers: Sequence[int], theta: Any) -> Grid:
-    rows = [[n, *(f"{value:.5g}" for value in row)] for n, row in zip(numbers, theta, strict=True)]
-    return Grid(["Run to check", *space.names], rows)
+    return Table(["Parameter", "From", "To", "Unit"][:width], [row[:width] for row in rows])
 
 
 def _png(figure: Figure) -> str:
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=_DPI, metadata={"Software": None})
+    figure.set_dpi(_DPI)
+    # `savefig` would draw the figure twice: once for the layout, and once for the file.
+    FigureCanvasAgg(figure).print_png(image, metadata={"Software": None})
     return base64.b64encode(image.getvalue()).decode()

@@ -15,15 +15,22 @@ ERROR_BARS = "Do the error bars hold?"
 CHAINS = "Did the chains converge?"
 RUNS = "Does any run look wrong?"
 
-_MOST_R_HAT, _LEAST_ESS, _MOST_DIVERGENT = 1.05, 50, 0.01
-_BAR_FACTORS = (0.5, 1.4)  # between these, about 85% or more lie within two error bars
-_POOR = 0.3  # an rms error this large a part of the outputs' own spread
-_FAR = 3.0  # error bars this much wider than at the held-out runs say that those are not typical
-_FEWEST_TO_CHECK = 10
-_LISTED = 8
+# What counts as converged.
+_MOST_R_HAT = 1.05
+_LEAST_ESS = 50
+_MOST_DIVERGENT = 0.01  # as a share of the draws
+
+_NARROW_BARS = 1.4  # errors this many times the bars leave about 85% within two bars
+_WIDE_BARS = 0.5  # and errors this many times the bars leave room to spare
+_POOR = 0.3  # an rms error above this share of the outputs' own spread gets a warning
+_FAR = 3.0  # held-out runs are not typical if the domain's error bars are this many times theirs
+_FEWEST_TO_CHECK = 10  # runs, for leave-one-out to say anything about the error bars
+_LISTED = 8  # runs that an answer names
 
 
 class Finding(NamedTuple):
+    """The answer to one question of a report, with the evidence in `detail`."""
+
     question: str
     status: Status
     answer: str
@@ -33,35 +40,44 @@ class Finding(NamedTuple):
         return f"{self.question} {self.answer} {self.detail}".strip()
 
 
+RUNS_NOT_KEPT = Finding(RUNS, "neutral", "The model does not keep its training runs.")
+
+
 def percent(fraction: float) -> str:
     """Two significant figures."""
     return np.format_float_positional(100 * fraction, 2, fractional=False, trim="-") + "%"
 
 
 def accuracy(validation: Validation, expected: Expectation | None = None) -> Finding:
-    """The error over the domain: that on a test set which stands for it, or else the `expected`."""
+    """The error over the domain.
+
+    It is measured on a test set if that is typical of the domain. Otherwise it is the error that
+    the model `expected`, and the held-out runs only support it.
+    """
     (most,) = validation.quantiles([0.9])
     dropped = f", after leaving out {validation.dropped} training runs" * bool(validation.dropped)
     detail = (
         f"90% of the errors are below {percent(most)} and the worst is {percent(validation.worst)} "
         f"({validation.method}, {len(validation.theta)} runs{dropped})."
     )
-    if expected is None or (validation.method == "test set" and is_typical(validation, expected)):
+    typical = _is_typical(validation, expected)
+    if expected is None or (validation.method == "test set" and typical):
         return _accuracy(validation.rms, validation.relative, validation.unexplained, detail)
     detail = f"On held-out runs the rms is {percent(validation.rms)}; {detail}"
     finding = expected_accuracy(expected, detail)
-    if is_typical(validation, expected):
+    if typical:
         return finding
     advice = " Much of the domain is far from those runs: add runs there, or narrow the ranges."
     return finding._replace(status="warning", detail=finding.detail + advice)
 
 
 def expected_accuracy(expected: Expectation, detail: str) -> Finding:
+    """The accuracy by the model's own error bars."""
     return _accuracy(*expected, f"That is the size of the error bars over the domain. {detail}")
 
 
 def undetermined(reason: str) -> list[Finding]:
-    """The first two answers, for a model on a design that `fit` would refuse."""
+    """The first two answers, for a model whose design leaves much of the domain unknown."""
     return [
         Finding(ACCURACY, "warning", "Not known over the domain.", reason),
         unknown(ERROR_BARS, "This needs test runs from all over the domain."),
@@ -74,17 +90,17 @@ def recorded(scores: Mapping[str, float], source: str) -> list[Finding]:
         f"99% of the errors are below {percent(scores['p99'])} and the worst is "
         f"{percent(scores['worst'])} ({source})."
     )
-    one, two = scores["within_1_sigma"], scores["within_2_sigma"]
+    two = scores["within_2_sigma"]
     factor = 2 / ndtri((1 + two) / 2)  # that of a normal error with this coverage
-    return [
-        _accuracy(scores["rms"], True, 0.0, detail),
-        bars_by_factor(factor, _coverage(one, two, source)),
-    ]
+    bars = bars_by_factor(factor, _coverage(scores["within_1_sigma"], two, source))
+    return [_accuracy(scores["rms"], True, 0.0, detail), bars]
 
 
-def is_typical(validation: Validation, expected: Expectation) -> bool:
-    """Whether the held-out runs are about as hard to predict as the rest of the domain."""
-    return not (validation.relative == expected.relative and expected.rms > _FAR * validation.bars)
+def _is_typical(validation: Validation, expected: Expectation | None) -> bool:
+    """False if the rest of the domain is known to be much harder to predict than these runs."""
+    if expected is None or validation.relative != expected.relative:
+        return True
+    return not expected.rms > _FAR * validation.bars
 
 
 def _accuracy(rms: float, relative: bool, unexplained: float, detail: str) -> Finding:
@@ -99,15 +115,14 @@ def _accuracy(rms: float, relative: bool, unexplained: float, detail: str) -> Fi
 
 
 def error_bars(validation: Validation, expected: Expectation | None = None) -> Finding:
+    """Whether the error bars cover the held-out errors, and whether those runs can tell."""
     detail = _coverage(validation.coverage(1), validation.coverage(2), validation.method)
     finding = bars_by_factor(validation.bar_factor, detail)
     if finding.status == "warning":
         return finding
-    if expected is not None and not is_typical(validation, expected):
-        reason = (
-            "Much of the domain is far from the held-out runs, so give a test set that fills it."
-        )
-        return unknown(ERROR_BARS, f"{reason} {detail}")
+    if not _is_typical(validation, expected):
+        far = "Much of the domain is far from the held-out runs, so give a test set that fills it."
+        return unknown(ERROR_BARS, f"{far} {detail}")
     if validation.method != "leave-one-out":
         return finding
     if len(validation.theta) < _FEWEST_TO_CHECK:
@@ -117,7 +132,7 @@ def error_bars(validation: Validation, expected: Expectation | None = None) -> F
 
 
 def if_tests_are_noisy(noisy: Validation) -> Finding:
-    """For bars that hold only if the test runs, which declare no noise, have the training runs'."""
+    """The answer when the bars hold only if the test runs are as noisy as the training runs."""
     detail = _coverage(noisy.coverage(1), noisy.coverage(2), "test set, with that noise")
     advice = " Declare the test runs' noise, or that it is 0, to settle this."
     answer = "Yes, if the test runs are as noisy as the training runs."
@@ -133,13 +148,14 @@ def _coverage(one: float, two: float, source: str) -> str:
 
 def bars_by_factor(factor: float, detail: str) -> Finding:
     """`factor` is how many times larger the errors are than the bars say."""
-    if factor > _BAR_FACTORS[1]:
+    if factor > _NARROW_BARS:
         return Finding(ERROR_BARS, "warning", f"No: multiply them by {factor:.1f}.", detail)
-    answer = "Yes, with room to spare." if factor < _BAR_FACTORS[0] else "Yes."
+    answer = "Yes, with room to spare." if factor < _WIDE_BARS else "Yes."
     return Finding(ERROR_BARS, "good", answer, detail)
 
 
 def chains(diagnostics: Mapping[str, Any] | None) -> Finding:
+    """Whether the sampler of the hyperparameters converged, from a model's `info`."""
     if not diagnostics:
         detail = "The hyperparameters were optimised, not sampled."
         return Finding(CHAINS, "neutral", "No chains were run.", detail)
@@ -156,21 +172,17 @@ def chains(diagnostics: Mapping[str, Any] | None) -> Finding:
 
 
 def wrong_runs(suspects: Sequence[int], left_out: Sequence[int], checked: int) -> Finding:
-    """`suspects` are in the fit; `left_out` failed or had not finished."""
+    """Name the `suspects` among the `checked` runs, and the runs `left_out` of the fit."""
     absent = f" Failed or unfinished, and so not fitted: {_runs(left_out)}." if left_out else ""
     if not len(suspects):
-        return Finding(
-            RUNS, "good", "No.", f"None of the {checked} stands out from the others.{absent}"
-        )
+        detail = f"None of the {checked} stands out from the others."
+        return Finding(RUNS, "good", "No.", detail + absent)
     advice = "The other runs predict something else there. Check the simulation and its parameters."
     return Finding(RUNS, "warning", f"Yes: {_runs(suspects)}.", advice + absent)
 
 
-def runs_not_kept() -> Finding:
-    return Finding(RUNS, "neutral", "The model does not keep its training runs.")
-
-
 def unknown(question: str, reason: str) -> Finding:
+    """The answer to a question that could not be checked."""
     return Finding(question, "neutral", "Not checked.", reason)
 
 

@@ -22,8 +22,8 @@ from jaxemu.report.page import Content, render
 from jaxemu.report.verdict import Finding
 
 
-class _Checks(NamedTuple):
-    """The validation that was asked for."""
+class _Request(NamedTuple):
+    """The validation that the caller asked for."""
 
     test: tuple[Any, ...] | None
     test_noise: ArrayLike | None
@@ -31,6 +31,7 @@ class _Checks(NamedTuple):
     progress: bool
 
     def require_test_of(self, *lengths: int) -> None:
+        """Refuse a test set that is not a tuple of one of these lengths."""
         if self.test is not None and len(self.test) not in lengths:
             raise ValueError(
                 "test must be (theta, outputs), or for a spectrum (theta, k, z, power)."
@@ -51,6 +52,7 @@ def write_report(
     """Validate a Model or a power spectrum, write the report to `path`, and return its verdict.
 
     Args:
+        path: The HTML file to write.
         test: Runs that the fit never saw, as (theta, outputs). A power spectrum also takes
             (theta, k, z, power), in the units of its training data.
         test_noise: The standard deviations of the test runs' outputs, given as `noise` is to `fit`.
@@ -60,7 +62,7 @@ def write_report(
     if test_noise is not None and test is None:
         raise ValueError("test_noise describes the test runs, but there are none.")
     with jax.enable_x64():
-        content = _describe(model, layout, _Checks(test, test_noise, folds, progress))
+        content = _describe(model, layout, _Request(test, test_noise, folds, progress))
     page = render(title, content, model.info)
     with atomic_write(path) as file:
         file.write(page.encode())
@@ -77,7 +79,11 @@ def power_layout(k: ArrayLike, z: ArrayLike, units: str = "1/Mpc") -> Layout:
 def _tested(
     model: Any, fitted: Emulator | None, theta: Any, y: Any, noise: Any, layout: Layout
 ) -> Tested:
-    """The test of `model`, whose training runs are those of `fitted`."""
+    """Score `model` on the test runs.
+
+    If the runs of the emulator `fitted` were noisy and the test runs declare no noise, they are
+    also scored with the training runs' median noise.
+    """
     validation = analysis.on_test_set(model, theta, y, noise)
     if noise is not None or fitted is None or fitted.runs is None or fitted.runs.noise is None:
         return Tested(validation, layout)
@@ -88,56 +94,57 @@ def _tested(
 
 
 @singledispatch
-def _describe(given: Any, layout: Layout | None, checks: _Checks) -> Content:
+def _describe(given: Any, layout: Layout | None, request: _Request) -> Content:
+    """The content of the report. A kind of model that needs another layout registers below."""
     model = require_model(given)
-    checks.require_test_of(2)
+    request.require_test_of(2)
     layout = layout or Layout.by_index(model.shape)
     tested = []
-    if checks.test is not None:
-        theta, y = checks.test
-        tested = [_tested(model, model.engine, theta, y, checks.test_noise, layout)]
-    if model.engine is None and not checks.folds:
+    if request.test is not None:
+        theta, y = request.test
+        tested = [_tested(model, model.engine, theta, y, request.test_noise, layout)]
+    if model.engine is None and not request.folds:
         _require_fit(layout, model.shape)
         return of_emulator.describe_parts(model, layout, tested, model.info)
-    return _of_engine(model, layout, {}, tested, checks)
+    return _of_engine(model, layout, {}, tested, request)
 
 
 @_describe.register
-def _of_power(pk: PowerSpectrum, layout: Layout | None, checks: _Checks) -> Content:
-    checks.require_test_of(2, 4)
+def _of_power(pk: PowerSpectrum, layout: Layout | None, request: _Request) -> Content:
+    request.require_test_of(2, 4)
     layout = layout or power_layout(*pk.own_grid, pk.units)
     tested = []
-    if checks.test is not None:
-        theta, *grid, power = checks.test
+    if request.test is not None:
+        theta, *grid, power = request.test
         k, z = grid or pk.own_grid
         on_grid = pk.at(k, z, pk.units)
         drawn = power_layout(k, z, pk.units)
-        tested = [_tested(on_grid, pk.engine, theta, power, checks.test_noise, drawn)]
-    if pk.engine is None and not checks.folds:
+        tested = [_tested(on_grid, pk.engine, theta, power, request.test_noise, drawn)]
+    if pk.engine is None and not request.folds:
         return of_emulator.describe_parts(pk.at(*pk.own_grid, pk.units), layout, tested, pk.info)
-    return _of_engine(pk, layout, _derived(pk), tested, checks)
+    return _of_engine(pk, layout, _derived(pk), tested, request)
 
 
 @_describe.register
-def _of_covariance(model: CovarianceEmulator, layout: Layout | None, checks: _Checks) -> Content:
-    checks.require_test_of(2)
-    if checks.folds:
+def _of_covariance(model: CovarianceEmulator, layout: Layout | None, request: _Request) -> Content:
+    request.require_test_of(2)
+    if request.folds:
         raise ValueError("A covariance is cross-validated as it is fitted; give no folds.")
-    if checks.test_noise is not None:
+    if request.test_noise is not None:
         raise ValueError("A covariance is tested on true matrices; give no test_noise.")
-    return of_covariance.describe(model, layout, checks.test)
+    return of_covariance.describe(model, layout, request.test)
 
 
 def _of_engine(
-    model: Fitted, layout: Layout, derived: dict[str, Any], tested: list[Tested], checks: _Checks
+    model: Fitted, layout: Layout, derived: dict[str, Any], tested: list[Tested], request: _Request
 ) -> Content:
+    """The report of a model that has one emulator behind it, with folds if they were asked for."""
     emulator = require_engine(model, "Validation by folds")
     _require_fit(layout, emulator.shape)
-    if checks.folds:
-        folded = analysis.k_fold(emulator, checks.folds, progress=checks.progress)
+    if request.folds:
+        folded = analysis.k_fold(emulator, request.folds, progress=request.progress)
         tested = [*tested, Tested(folded, layout)]
-    numbering = of_emulator.Numbering.of(model.info, len(emulator.theta))
-    return of_emulator.describe(emulator, layout, derived, numbering, tested, model.info)
+    return of_emulator.describe(emulator, layout, derived, tested, model.info)
 
 
 def _require_fit(layout: Layout, shape: tuple[int, ...]) -> None:
@@ -146,7 +153,7 @@ def _require_fit(layout: Layout, shape: tuple[int, ...]) -> None:
 
 
 def _derived(pk: PowerSpectrum) -> dict[str, Any]:
-    """Where h follows from the acoustic scale, the three derived parameters of Figure 6."""
+    """The three derived parameters of Heitmann et al.'s (2009) Figure 6, if the CMB sets h."""
     if "cmb" not in dict(pk.parameters.fixed).values():
         return {}
     values = pk.parameters.values(pk.emulator.theta)

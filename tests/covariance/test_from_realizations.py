@@ -204,7 +204,7 @@ def test_the_samplers_likelihood_is_equation_3_8(toy, x64):
     amplitudes = np.random.default_rng(0).normal(size=problem.data.pull.shape)
     centre = gcd.unpack(problem.mean)
     # The sampler's unit of variance is the one in which the fitted modes leave chi^2 = 1 per bin.
-    fitted = problem.regression.surface(toy.theta) - problem.mean
+    fitted = problem.regression.components(toy.theta) - problem.mean
     kept = fitted @ np.linalg.pinv(problem.vectors) @ problem.vectors
     factors = gcd.unpack(problem.mean + kept)
     left = (white - white @ factors.phi.mT) ** 2 * np.exp(centre.d - factors.d)[:, None]
@@ -214,6 +214,24 @@ def test_the_samplers_likelihood_is_equation_3_8(toy, x64):
     expected = gcd.log_likelihood(factors, white.mT @ white / 5, mocks.counts).sum()
     value = joint._log_likelihood(amplitudes, problem.data) - 0.5 * 80 * np.log(level).sum()
     assert value == pytest.approx(float(expected), rel=1e-10)
+
+
+def test_the_samplers_likelihood_is_scipys_for_the_matrices_that_it_predicts(toy, x64):
+    """With many mocks the regression's allowance for its error is small, so no scale is free."""
+    y = toy.mocks(toy.matrices, 20_000)
+    problem = joint._problem(toy.space, toy.theta, read_mocks(y, 0, 16))
+    # Amplitudes far from the truth make chi-squared large, and so any error in its scale.
+    amplitudes = np.random.default_rng(0).normal(size=problem.data.pull.shape)
+
+    def scipys(amplitudes):
+        components = problem.mean + amplitudes.T @ problem.vectors
+        roots = gcd.roots_in_frame(problem.regression.root, components)
+        lowers = map(stats.Covariance.from_cholesky, np.linalg.cholesky(roots @ roots.mT))
+        pairs = zip(y, lowers, strict=True)
+        return sum(stats.multivariate_normal(cov=cov).logpdf(rows).sum() for rows, cov in pairs)
+
+    found, at_zero = (joint._log_likelihood(a, problem.data) for a in (amplitudes, 0 * amplitudes))
+    assert found - at_zero == pytest.approx(scipys(amplitudes) - scipys(0 * amplitudes), rel=5e-3)
 
 
 def test_joint_hmc_converges_and_is_nearly_as_good_as_the_regression(toy, from_mocks, tmp_path):

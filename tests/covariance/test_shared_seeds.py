@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxemu.covariance import fit_covariance, gcd
-from jaxemu.covariance.realizations.suite import read_suite
+from jaxemu.covariance.realizations.mocks import read_suite
 from jaxemu.report import write_report
 
 POINTS, SEEDS, BINS = 16, 24, 8
@@ -86,14 +86,25 @@ def test_too_few_seeds_are_refused(toy, seeds, mean):
         fit_covariance(toy.space, toy.theta, realizations=mocks, mean=mean, progress=False)
 
 
-def test_a_report_does_not_vouch_for_a_design_that_misses_most_of_the_domain(
-    from_mocks, toy, tmp_path
-):
-    steps = np.linspace(-0.5, 0.5, 8)[:, None, None] * np.eye(2)
-    one_at_a_time = toy.space.from_unit(0.5 + steps.reshape(-1, 2))
-    model = dataclasses.replace(from_mocks, theta=one_at_a_time)
+def test_a_report_does_not_vouch_for_a_fit_to_the_middle_of_the_domain(toy, tmp_path):
+    theta = toy.space.from_unit(0.3 + 0.4 * toy.space.to_unit(toy.theta))
+    mocks = toy.mocks(toy.truth(theta), 30)
+    model = fit_covariance(toy.space, theta, realizations=mocks, progress=False)
     accuracy, bars, *_ = write_report(model, tmp_path / "report.html")
     assert (accuracy.answer, bars.answer) == ("Not known over the domain.", "Not checked.")
+    assert "unexplored" in accuracy.detail
+
+
+def test_a_design_that_the_fit_refuses_is_not_vouched_for_in_an_older_file(
+    from_mocks, toy, tmp_path
+):
+    two_levels = toy.space.from_unit(np.c_[np.arange(16) % 2, np.linspace(0, 1, 16)])
+    with pytest.raises(ValueError, match="two values of amplitude"):
+        fit_covariance(toy.space, two_levels, toy.truth(two_levels))
+    model = dataclasses.replace(from_mocks, theta=two_levels)
+    accuracy, bars, *_ = write_report(model, tmp_path / "report.html")
+    assert (accuracy.answer, bars.answer) == ("Not known over the domain.", "Not checked.")
+    assert "two values of amplitude" in accuracy.detail
 
 
 INDEPENDENT = {

@@ -1,9 +1,12 @@
 """One covariance matrix from few realizations, by shrinking its factor phi.
 
-Each bin is regressed on those before it. A coefficient's prior is Gaussian, with a variance that
-is a scale for its lag times a scale for its row, and the evidence sets all the scales. Data whose
-neighbouring bins tell most about each other (or every ninth bin, with nine angles in each
-tomographic pair) then need a fraction of the p (p + 1) / 2 parameters, and other data lose nothing.
+Each bin is regressed on those before it, which gives a row of phi. A coefficient has a Gaussian
+prior, whose variance is a scale for its lag (row less column) times a scale for its row.
+All the scales maximise the Bayesian evidence.
+
+Often the coefficients that matter are at a few lags: between neighbours, or every ninth bin if
+each tomographic pair has nine angles. Such data need only a fraction of the p (p + 1) / 2
+parameters, and other data lose nothing. Throughout, `dof` means degrees of freedom.
 """
 
 from typing import NamedTuple
@@ -15,27 +18,31 @@ from scipy.linalg import blas, lapack, solve_triangular
 from jaxemu.covariance.realizations.mocks import SMALLEST_VARIANCE
 
 _ROW_PRIOR = 2.0  # pseudo-counts that hold each row's scale near 1
-_NEIGHBOURS = (0.1, 1.0, 0.1)  # how lags share their evidence
-_STEPS = 4  # from the better of the two starts
+_NEIGHBOURS = (0.1, 1.0, 0.1)  # the weights with which adjacent lags share their evidence
+_STEPS = 4  # updates of the scales, from the better of the two starts
+_FLAT_PRIOR = 1e8  # a prior variance that shrinks next to nothing
+_MOST_SIGNAL = 1e6  # caps a prior width over the noise, so that a row's system can be factorised
+_LEAST_SPARE = 3.0  # residual degrees of freedom; a Student-t needs over 2 to have a variance
+_TRUSTED_SPARE = 0.25  # the share of all degrees of freedom that a trusted residual must keep
 
 
-class Scales(NamedTuple):
-    """The hyperparameters."""
+class PriorScales(NamedTuple):
+    """The hyperparameters: the prior variance of phi[j, l] is lag[j - l - 1] * row[j]."""
 
     lag: Float[np.ndarray, " p"]
     row: Float[np.ndarray, " p"]
-    left: Float[np.ndarray, " p"]  # the fraction of each bin's variance that regression leaves
+    unexplained: Float[np.ndarray, " p"]  # the share of a bin's variance that regression leaves
 
 
 class Pooled(NamedTuple):
-    """The regressions under one prior, in units of each bin's standard deviation."""
+    """The posterior of phi under one prior, in units of each bin's standard deviation."""
 
-    moments: Float[np.ndarray, "p p"]
-    freedom: float
-    scales: Scales
+    moments: Float[np.ndarray, "p p"]  # the sample covariance
+    dof: float
+    scales: PriorScales
     phi: Float[np.ndarray, "p p"]
     used: Float[np.ndarray, "p p"]  # the degrees of freedom that each coefficient takes
-    left: Float[np.ndarray, " p"]
+    unexplained: Float[np.ndarray, " p"]
     log_evidence: float
 
     def root(self) -> Float[np.ndarray, "p p"]:
@@ -43,41 +50,49 @@ class Pooled(NamedTuple):
         return np.sqrt(np.diag(self.moments))[:, None] * self._unit_root()
 
     def predictive_root(self) -> Float[np.ndarray, "p p"]:
-        """`root`, widened: with no shrinkage, to the variance of each row's Student-t."""
-        return self.root() * np.sqrt(self.freedom / (_spare(self.freedom, self.used.sum(1)) - 2))
+        """The Cholesky factor of the posterior predictive covariance, which is wider than `root`.
+
+        Without shrinkage, each row has the variance of its Student-t distribution.
+        """
+        return self.root() * np.sqrt(self.dof / (_spare_dof(self.dof, self.used.sum(1)) - 2))
 
     def error(self) -> Float[np.ndarray, "p p"]:
-        """The truth's Cholesky factor is root @ (I + error * standard normal)."""
-        correlation, root = _correlation(self.moments), self._unit_root()
-        error = np.diag(np.sqrt(0.5 / _spare(self.freedom, self.used.sum(1))))
+        """The uncertainty: the true Cholesky factor is root @ (I + error * standard normal)."""
+        correlation = _correlation(self.moments)
+        root = self._unit_root()
+        error = np.diag(np.sqrt(0.5 / _spare_dof(self.dof, self.used.sum(1))))
         for j in range(1, len(root)):
-            signal, inverse = _posterior(correlation, self.freedom, self.scales, j)
+            signal, inverse = _row_posterior(correlation, self.dof, self.scales, j)
             spread = blas.dtrmm(1.0, inverse, signal[:, None] * root[:j, :j], lower=1)
-            noise = self.scales.left[j] / self.left[j] / self.freedom
+            noise = self.scales.unexplained[j] / self.unexplained[j] / self.dof
             error[j, :j] = np.linalg.norm(spread, axis=0) * np.sqrt(noise)
         return error
 
-    def refit(self, moments: Float[np.ndarray, "p p"], freedom: float) -> "Pooled":
+    def refit(self, moments: Float[np.ndarray, "p p"], dof: float) -> "Pooled":
         """The estimate from a similar sample covariance, starting at these scales."""
-        return _improve(_regress(moments, freedom, _update(self)), steps=1)
+        return _improve(_regress(moments, dof, _updated_scales(self)), steps=1)
 
     def _unit_root(self) -> Float[np.ndarray, "p p"]:
         lower = np.eye(len(self.phi)) - self.phi
-        return solve_triangular(lower, np.diag(np.sqrt(self.left)), lower=True)
+        return solve_triangular(lower, np.diag(np.sqrt(self.unexplained)), lower=True)
 
 
-def shrink(moments: Float[np.ndarray, "p p"], freedom: float) -> Pooled:
-    """The covariance behind a sample covariance with so many degrees of freedom, however few."""
-    ones, lags = np.ones(len(moments)), 1.0 + np.arange(len(moments))
-    # Nearly collinear bins have large coefficients at every lag, which a narrow start never finds.
-    starts = Scales(lags**-2, ones, ones), Scales(1e8 * ones, ones, ones)
-    fits = (_improve(_regress(moments, freedom, start), steps=1) for start in starts)
+def shrink(moments: Float[np.ndarray, "p p"], dof: float) -> Pooled:
+    """The estimate from the sample covariance `moments`, which may have fewer `dof` than bins."""
+    ones = np.ones(len(moments))
+    # One start falls as 1 / lag^2. The other is flat, for nearly collinear bins, whose
+    # coefficients are large at every lag.
+    starts = (
+        PriorScales(ones.cumsum() ** -2, ones, ones),
+        PriorScales(_FLAT_PRIOR * ones, ones, ones),
+    )
+    fits = (_improve(_regress(moments, dof, start), steps=1) for start in starts)
     return _improve(max(fits, key=lambda fit: fit.log_evidence), _STEPS)
 
 
 def _improve(fit: Pooled, steps: int) -> Pooled:
     for _ in range(steps):
-        fit = _regress(fit.moments, fit.freedom, _update(fit))
+        fit = _regress(fit.moments, fit.dof, _updated_scales(fit))
     return fit
 
 
@@ -86,16 +101,22 @@ def _correlation(moments: np.ndarray) -> np.ndarray:
     return moments / np.outer(sigma, sigma)
 
 
-def _spare(freedom: float, used: np.ndarray) -> np.ndarray:
-    return np.maximum(freedom - used, 3.0)
+def _spare_dof(dof: float, used: np.ndarray) -> np.ndarray:
+    """The degrees of freedom that remain for the residual variance."""
+    return np.maximum(dof - used, _LEAST_SPARE)
 
 
-def _posterior(
-    correlation: np.ndarray, freedom: float, scales: Scales, j: int
+def _row_posterior(
+    correlation: np.ndarray, dof: float, scales: PriorScales, j: int
 ) -> tuple[Float[np.ndarray, " j"], Float[np.ndarray, "j j"]]:
-    """Row j's prior widths over its noise, and a root of its covariance in units of the prior."""
-    variance = scales.lag[j - 1 :: -1] * scales.row[j] * freedom / scales.left[j]
-    signal = np.minimum(np.sqrt(variance), 1e6)
+    """The posterior of row j of phi.
+
+    Returns:
+        The prior width of each coefficient, divided by the noise of the regression.
+        A matrix W such that W^T W is the posterior covariance, in units of the prior widths.
+    """
+    variance = scales.lag[j - 1 :: -1] * scales.row[j] * dof / scales.unexplained[j]
+    signal = np.minimum(np.sqrt(variance), _MOST_SIGNAL)
     system = np.multiply(correlation[:j, :j].T, signal, order="F")  # which LAPACK can overwrite
     system *= signal[:, None]
     system.flat[:: j + 1] += 1
@@ -103,44 +124,51 @@ def _posterior(
     return signal, lapack.dtrtri(factor, lower=1, overwrite_c=1)[0]
 
 
-def _regress(moments: np.ndarray, freedom: float, scales: Scales) -> Pooled:
-    """Each row has its own prior, and so its own factorisation: p^4 / 6 operations in all."""
-    correlation, bins, log_evidence = _correlation(moments), len(moments), 0.0
-    phi, used, left = np.zeros((bins, bins)), np.zeros((bins, bins)), np.ones(bins)
-    for j in range(1, bins):
-        earlier, target = correlation[:j, :j], correlation[j, :j]
-        signal, inverse = _posterior(correlation, freedom, scales, j)
+def _regress(moments: np.ndarray, dof: float, scales: PriorScales) -> Pooled:
+    """The posterior for these scales. Each row has its own factorisation: p^4 / 6 operations."""
+    correlation = _correlation(moments)
+    phi, used = np.zeros((2, *moments.shape))
+    unexplained = np.ones(len(moments))
+    log_evidence = 0.0
+    for j in range(1, len(moments)):
+        target = correlation[j, :j]
+        signal, inverse = _row_posterior(correlation, dof, scales, j)
         reduced = inverse @ (signal * target) @ inverse
         row = phi[j, :j] = signal * reduced
         used[j, :j] = np.maximum(1 - np.einsum("ab,ab->b", inverse, inverse), 0)
-        residual, taken = 1 + row @ (earlier @ row - 2 * target), used[j].sum()
-        left[j] = residual * freedom / _spare(freedom, taken)
-        if freedom - taken < max(3, freedom / 4):
+        residual = 1 + row @ (correlation[:j, :j] @ row - 2 * target)
+        taken = used[j].sum()
+        unexplained[j] = residual * dof / _spare_dof(dof, taken)
+        if dof - taken < max(_LEAST_SPARE, _TRUSTED_SPARE * dof):
             # So many coefficients can fit any few realizations: a small residual proves nothing.
-            left[j] = max(left[j], scales.left[j])
-        if left[j] < SMALLEST_VARIANCE:
+            unexplained[j] = max(unexplained[j], scales.unexplained[j])
+        if unexplained[j] < SMALLEST_VARIANCE:
             raise ValueError(
                 f"Bin {j} is a linear combination of earlier bins in every realization, so the "
                 "covariance is singular: drop it."
             )
         misfit = max(residual, 0) + reduced @ reduced
-        log_evidence += np.log(inverse.diagonal()).sum() - 0.5 * freedom * np.log(misfit + 1e-300)
-    return Pooled(moments, freedom, scales, phi, used, left, log_evidence)
+        log_evidence += np.log(inverse.diagonal()).sum() - 0.5 * dof * np.log(misfit + 1e-300)
+    return Pooled(moments, dof, scales, phi, used, unexplained, log_evidence)
 
 
-def _update(fit: Pooled) -> Scales:
-    """MacKay's fixed point: each group's size, in prior units, equals the freedom it uses."""
-    phi, used, scales, bins = fit.phi, fit.used, fit.scales, len(fit.phi)
+def _updated_scales(fit: Pooled) -> PriorScales:
+    """A step towards the largest evidence, by MacKay's fixed point.
+
+    There, a group's sum of squares in units of its prior equals the degrees of freedom it uses.
+    """
+    scales = fit.scales
+    bins = len(fit.phi)
     rows, columns = np.tril_indices(bins, -1)
-    lags, used = rows - columns - 1, used[rows, columns]
-    size = phi[rows, columns] ** 2 / (scales.lag[lags] * scales.row[rows])
+    lags = rows - columns - 1
+    used = fit.used[rows, columns]
+    size = fit.phi[rows, columns] ** 2 / (scales.lag[lags] * scales.row[rows])
 
+    # The two tiny numbers keep a lag that the data do not use from dividing by zero.
     def by_lag(values: np.ndarray) -> np.ndarray:
         return np.convolve(np.bincount(lags, values, bins), _NEIGHBOURS)[1:-1] + 1e-12
 
+    lag = np.maximum(scales.lag * by_lag(size) / by_lag(used), 1e-30)
     row_size = np.bincount(rows, size, bins) + _ROW_PRIOR / scales.row
-    return Scales(
-        lag=np.maximum(scales.lag * by_lag(size) / by_lag(used), 1e-30),
-        row=scales.row * np.sqrt(row_size / (np.bincount(rows, used, bins) + _ROW_PRIOR)),
-        left=fit.left,
-    )
+    row = scales.row * np.sqrt(row_size / (np.bincount(rows, used, bins) + _ROW_PRIOR))
+    return PriorScales(lag, row, fit.unexplained)

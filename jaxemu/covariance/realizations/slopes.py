@@ -1,9 +1,10 @@
-"""How the factors of whitened realizations change with features of the parameters.
+"""How d and phi of whitened realizations change with features of the parameters.
 
-d and phi are linear in the features, and the likelihood is Eq. 3.8 of Morrison & Schneider (2013).
-Every slope has a Gaussian prior whose variance is a scale for its feature times scales for its
-place in the matrix, all set by the evidence. Whitening makes the places nearly independent, so
-one small eigendecomposition gives every posterior variance and preconditions every step.
+Both are linear in the features, and the likelihood is Eq. 3.8 of Morrison & Schneider (2013).
+Every slope has a Gaussian prior. Its variance is a scale for the feature times scales for the
+element of d or phi, and all the scales maximise the Bayesian evidence. Whitening makes the
+elements nearly independent. One small eigendecomposition then gives every posterior variance,
+and preconditions every step.
 """
 
 from collections.abc import Sequence
@@ -12,13 +13,24 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxemu.covariance.components import cosine_modes
 from jaxemu.covariance.gcd import lower_indices
-from jaxemu.covariance.polynomial import cosine_modes
 from jaxemu.covariance.realizations.mocks import Mocks
 
-_SWEEPS = 12
+_SWEEPS = 12  # rounds of steps in phi, d and the priors
+_D_STEPS = 3  # in each sweep
+_PHI_STEPS = 2
 _SCALE_PRIOR = 0.5  # pseudo-counts that slow the scales which the data say little about
-_DISPERSION_PRIOR = 4.0  # pseudo-counts for Gaussian scatter
+_DISPERSION_PRIOR = 4.0  # pseudo-counts that hold the overdispersion near its Gaussian value of 1
+_LEAST_SPARE = 0.25  # of the degrees of freedom, which caps the variance inflation at 4
+
+# Where the prior variances start; the evidence moves them from there. These favour smooth change.
+_D_START = 0.1 ** np.arange(1, 5)  # by octave of d's cosine modes; the last serves all higher ones
+_PHI_START = 1e-2  # at the first lag
+_PHI_DECAY = 0.25  # with each octave of the lag
+# The limits within which they stay, so that no scale reaches zero or overflows.
+_FEATURE_SCALES = (1e-9, 1e3)
+_ELEMENT_SCALES = (1e-12, 1e4)
 
 
 class Features(NamedTuple):
@@ -26,7 +38,7 @@ class Features(NamedTuple):
 
     values: Float[np.ndarray, "n f"]
     groups: Int[np.ndarray, " f"]  # features of a group share a prior scale
-    scales: Float[np.ndarray, " groups"]  # where those start
+    scales: Float[np.ndarray, " groups"]  # the starting value of each
 
 
 class SlopePosterior(NamedTuple):
@@ -38,34 +50,43 @@ class SlopePosterior(NamedTuple):
 
 
 class Slopes(NamedTuple):
+    """The result of `fit_slopes`."""
+
     d: SlopePosterior  # of its cosine modes along the bins
     phi: SlopePosterior
-    central: Mocks  # the realizations, carried to where all features vanish
-    dispersion: float  # the scatter of their products, over that of Gaussian ones
+    central: Mocks  # the realizations, transformed to the point where every feature is zero
+    dispersion: float  # the variance of their products, over that of Gaussian realizations
 
 
 def fit_slopes(mocks: Mocks, features: Features, log_amplitude: Float[np.ndarray, " f"]) -> Slopes:
-    """Alternate steps for phi, for d and for the priors, from these slopes of the amplitude."""
-    variances = _Variances(mocks, features, log_amplitude)
-    regressions = _Regressions(mocks, features)
+    """Maximise the posterior by alternating steps in phi, in d and in the priors.
+
+    `log_amplitude` holds the starting slopes of the logarithm of the overall variance.
+    """
+    d = _FitOfD(mocks, features, log_amplitude)
+    phi = _FitOfPhi(mocks, features)
     for sweep in range(_SWEEPS):
         if sweep:
-            variances.learn(regressions.left())
-            regressions.learn()
-        regressions.step(variances.weights())
-        variances.step(regressions.left())
-    rescale = np.sqrt(variances.weights() * regressions.optimism() * variances.optimism())
-    central = Mocks(regressions.residuals * rescale[:, None], mocks.counts)
-    of_d, of_phi = variances.ridge.posterior(), regressions.ridge.posterior()
-    return Slopes(of_d, of_phi, central, regressions.dispersion)
+            d.update_prior(phi.squares())
+            phi.update_prior()
+        phi.step(d.weights())
+        d.step(phi.squares())
+    rescale = np.sqrt(d.weights() * phi.variance_inflation() * d.variance_inflation())
+    central = Mocks(phi.residuals * rescale[:, None], mocks.counts)
+    return Slopes(d.ridge.posterior(), phi.ridge.posterior(), central, phi.dispersion)
 
 
 def _octave(index: np.ndarray) -> np.ndarray:
+    """0 for index 0, 1 for index 1, 2 for indices 2 to 3, 3 for 4 to 7, and so on."""
     return np.ceil(np.log2(index + 1)).astype(int)
 
 
 class _Ridge:
-    """Slopes (feature, place) under a separable prior, with the same design at every place."""
+    """Ridge regression for slopes (feature, element), with the same design for every element.
+
+    The prior variance is a feature's scale times an element's, which starts at `scale`. Each of the
+    `groupings` labels the elements whose scales are updated together.
+    """
 
     def __init__(
         self,
@@ -75,33 +96,35 @@ class _Ridge:
         scale: np.ndarray,
     ) -> None:
         self.design = features.values.T * counts @ features.values
-        self.groups, self.groupings = features.groups, groupings
-        self.feature_scale, self.place_scale = features.scales[features.groups], scale
+        self.groups = features.groups
+        self.groupings = groupings
+        self.feature_scale = features.scales[features.groups]
+        self.element_scale = scale
         self.mean = np.zeros((len(self.design), len(scale)))
 
     def prepare(self, information: np.ndarray) -> None:
-        """Factorise, given the information that one realization holds about each place."""
+        """Factorise, given the information that one realization holds about each element."""
         root = np.sqrt(self.feature_scale)
-        strength, self.vectors = np.linalg.eigh(self.design * np.outer(root, root))
+        eigenvalues, self.vectors = np.linalg.eigh(self.design * np.outer(root, root))
         self.axes = root[:, None] * self.vectors
-        signal = np.outer(strength.clip(0), self.place_scale * information)
-        self.variance = self.place_scale / (1 + signal)
-        self.used = 1 - self.variance / self.place_scale
-        self.precision = np.outer(1 / self.feature_scale, 1 / self.place_scale)
+        signal = np.outer(eigenvalues.clip(0), self.element_scale * information)
+        self.variance = self.element_scale / (1 + signal)
+        self.used = 1 - self.variance / self.element_scale  # degrees of freedom
+        self.precision = np.outer(1 / self.feature_scale, 1 / self.element_scale)
 
     def newton(self, score: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log-posterior's gradient, and the step that the Fisher matrix makes of it."""
         gradient = score - self.mean * self.precision
         return gradient, self.axes @ (self.variance * (self.axes.T @ gradient))
 
-    def learn(self) -> None:
-        """A damped step towards MacKay's fixed point for each scale."""
+    def update_prior(self) -> None:
+        """A damped step towards the largest evidence, by MacKay's fixed point for each scale."""
         size = self.mean**2 * self.precision
         factor = _rescaling(self.groups, size.sum(1), self.vectors**2 @ self.used.sum(1))
-        self.feature_scale = (self.feature_scale * factor).clip(1e-9, 1e3)
+        self.feature_scale = (self.feature_scale * factor).clip(*_FEATURE_SCALES)
         for groups in self.groupings:
             factor = _rescaling(groups, size.sum(0), self.used.sum(0))
-            self.place_scale = (self.place_scale * factor).clip(1e-12, 1e4)
+            self.element_scale = (self.element_scale * factor).clip(*_ELEMENT_SCALES)
 
     def posterior(self) -> SlopePosterior:
         return SlopePosterior(self.mean, self.axes, self.variance)
@@ -112,64 +135,76 @@ def _rescaling(groups: np.ndarray, size: np.ndarray, used: np.ndarray) -> np.nda
     return np.sqrt(ratio)[groups]
 
 
-class _Variances:
-    """Fisher scoring for d."""
+class _FitOfD:
+    """Fisher scoring for the slopes of d, in cosine modes along the bins."""
 
     def __init__(self, mocks: Mocks, features: Features, log_amplitude: np.ndarray) -> None:
         bins = mocks.rows.shape[-1]
-        self.features, self.counts, self.modes = features.values, mocks.counts, cosine_modes(bins)
-        self.octaves, self.dispersion = _octave(np.arange(bins)), np.ones(bins)
-        scale = bins * 0.1 ** (1 + np.minimum(self.octaves, 3))
+        self.features = features.values
+        self.counts = mocks.counts
+        self.modes = cosine_modes(bins)
+        self.octaves = _octave(np.arange(bins))
+        self.dispersion = np.ones(bins)
+        scale = bins * _D_START.take(self.octaves, mode="clip")
         self.ridge = _Ridge(features, mocks.counts, [self.octaves], scale)
         self.ridge.mean[:, 0] = log_amplitude * np.sqrt(bins)
 
     def weights(self) -> Float[np.ndarray, "n p"]:
+        """exp(-d) at each design point."""
         return np.exp(-self.features @ self.ridge.mean @ self.modes)
 
-    def step(self, left: Float[np.ndarray, "n p"]) -> None:
+    def step(self, squares: Float[np.ndarray, "n p"]) -> None:
+        """Fit d to the residual sums of `squares`. No step changes any d by more than 1."""
         self.ridge.prepare(0.5 / self.dispersion)
-        for _ in range(3):
-            score = 0.5 * self.features.T @ self._excess(left) / self.dispersion
+        for _ in range(_D_STEPS):
+            score = 0.5 * self.features.T @ self._excess(squares) / self.dispersion
             _, step = self.ridge.newton(score)
             self.ridge.mean += step / max(1, abs(self.features @ step @ self.modes).max())
 
-    def learn(self, left: Float[np.ndarray, "n p"]) -> None:
-        # Heavy tails scatter the sample variances more than Eq. 3.8 allows. Left alone, that
+    def update_prior(self, squares: Float[np.ndarray, "n p"]) -> None:
+        # Heavy tails scatter the sample variances more than Eq. 3.8 allows. Uncorrected, that
         # scatter would be taken for dependence on the parameters.
-        scatter = (self._excess(left) ** 2 / (2 * self.counts[:, None])).sum(0)
-        free = (len(left) - 1 - self.ridge.used.sum(0)).clip(0)
+        scatter = (self._excess(squares) ** 2 / (2 * self.counts[:, None])).sum(0)
+        free = (len(squares) - 1 - self.ridge.used.sum(0)).clip(0)
         seen, expected = (np.bincount(self.octaves, x) + _DISPERSION_PRIOR for x in (scatter, free))
         self.dispersion = np.maximum(seen / expected, 1)[self.octaves]
-        self.ridge.learn()
+        self.ridge.update_prior()
 
-    def optimism(self) -> Float[np.ndarray, " p"]:
+    def variance_inflation(self) -> Float[np.ndarray, " p"]:
         """The factor by which fitting d has shrunk the normalised residuals' variance."""
         leverage = self.counts @ (self.features @ self.ridge.axes) ** 2 / self.counts.sum()
         return np.exp(0.5 * leverage @ self.ridge.variance @ self.modes**2)
 
-    def _excess(self, left: np.ndarray) -> np.ndarray:
-        return (left * self.weights() - self.counts[:, None]) @ self.modes.T
+    def _excess(self, squares: np.ndarray) -> np.ndarray:
+        """Twice the derivative of the log-likelihood by each cosine mode of d, at each point."""
+        return (squares * self.weights() - self.counts[:, None]) @ self.modes.T
 
 
-class _Regressions:
-    """Preconditioned ascent for phi, with an exact line search in each row."""
+class _FitOfPhi:
+    """Preconditioned gradient ascent for the slopes of phi, with a line search in each row."""
 
     def __init__(self, mocks: Mocks, features: Features) -> None:
-        self.features, self.data, self.counts = features.values, mocks.rows, mocks.counts
-        self.bins, self.total = mocks.rows.shape[-1], mocks.counts.sum()
+        self.features = features.values
+        self.data, self.counts = mocks
+        self.bins = self.data.shape[-1]
         self.row, self.column = lower_indices(self.bins)
-        self.places = self.row * self.bins + self.column
+        self.flat_index = self.row * self.bins + self.column
         self.phi = np.zeros((len(self.data), self.bins**2))  # reused, since it is large
         lag = _octave(self.row - self.column - 1)
-        self.ridge = _Ridge(features, mocks.counts, [lag, _octave(self.column)], 1e-2 * 0.25**lag)
-        self.residuals, self.used, self.dispersion = mocks.rows.copy(), np.zeros(self.bins), 1.0
+        scale = _PHI_START * _PHI_DECAY**lag
+        self.ridge = _Ridge(features, self.counts, [lag, _octave(self.column)], scale)
+        self.residuals = self.data.copy()
+        self.used = np.zeros(self.bins)  # degrees of freedom, in each row
+        self.dispersion = 1.0
 
     def step(self, weights: Float[np.ndarray, "n p"]) -> None:
+        """Fit phi, given the `weights` exp(-d)."""
         self.weights = weights
-        information = (weights.T @ (self.data**2).sum(1) / self.total)[self.row, self.column]
-        self.ridge.prepare(information / self.optimism()[self.row] / self.dispersion)
+        information = weights.T @ (self.data**2).sum(1) / self.counts.sum()
+        information /= self.variance_inflation()[:, None]
+        self.ridge.prepare(information[self.row, self.column] / self.dispersion)
         self.used = self._by_row(self.ridge.used)
-        for _ in range(2):
+        for _ in range(_PHI_STEPS):
             gradient, step = self.ridge.newton(self.features.T @ self._scores() / self.dispersion)
             change = self._predict(step)
             curvature = ((change**2).sum(1) * weights).sum(0) / self.dispersion
@@ -178,27 +213,29 @@ class _Regressions:
             self.ridge.mean += step * length[self.row]
             self.residuals -= change * length
 
-    def learn(self) -> None:
+    def update_prior(self) -> None:
         expected = self.counts[:, None] * self.weights[:, self.row] / self.weights[:, self.column]
         free = expected.size - self.ridge.used.sum()
         scatter = (self._scores() ** 2 / expected).sum()
         self.dispersion = max(1.0, (scatter + _DISPERSION_PRIOR) / (free + _DISPERSION_PRIOR))
-        self.ridge.learn()
+        self.ridge.update_prior()
 
-    def optimism(self) -> Float[np.ndarray, " p"]:
+    def variance_inflation(self) -> Float[np.ndarray, " p"]:
         """The factor by which fitting phi has shrunk each bin's residual variance."""
-        return 1 / np.maximum(1 - self.used / self.total, 0.25)
+        return 1 / np.maximum(1 - self.used / self.counts.sum(), _LEAST_SPARE)
 
-    def left(self) -> Float[np.ndarray, "n p"]:
+    def squares(self) -> Float[np.ndarray, "n p"]:
         """The sums of squares that d has to explain."""
-        return (self.residuals**2).sum(1) * self.optimism()
+        return (self.residuals**2).sum(1) * self.variance_inflation()
 
     def _scores(self) -> Float[np.ndarray, "n m"]:
+        """The derivative of the log-likelihood by each element of phi, at each point."""
         products = (self.residuals * self.weights[:, None]).mT @ self.data
-        return products.reshape(len(products), -1).take(self.places, axis=1)
+        return products.reshape(len(products), -1).take(self.flat_index, axis=1)
 
     def _predict(self, slopes: np.ndarray) -> Float[np.ndarray, "n r p"]:
-        self.phi[:, self.places] = self.features @ slopes
+        """What these slopes of phi predict for each bin, from the bins before it."""
+        self.phi[:, self.flat_index] = self.features @ slopes
         return self.data @ self.phi.reshape(-1, self.bins, self.bins).mT
 
     def _by_row(self, values: Float[np.ndarray, "f m"]) -> Float[np.ndarray, " p"]:
