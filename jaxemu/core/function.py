@@ -113,7 +113,7 @@ def as_model(given: Any, space: Space | None = None) -> Model | Plain:
     if isinstance(given, Fitted):
         return require_model(given)
     if not callable(given):
-        raise ValueError(f"Give a Model or a function, not a {type(given).__name__}.")
+        raise ValueError(f"The model must be an emulator or a function; got {type(given)}.")
     # A user's callable object may state its own domain, and its own error.
     stated = getattr(given, "space", None)
     return Plain(given, space or stated, stated and getattr(given, "predict", None))

@@ -108,6 +108,11 @@ class Likelihood(Node):
     def __repr__(self) -> str:
         return f"Likelihood({len(self.data)} of {math.prod(self.shape)} bins)"
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The parameters of the known domains, in the order in which an array gives them."""
+        return tuple(dict.fromkeys(name for space in self.domains for name in space.names))
+
     def chi2(self, params: Parameters) -> Float[Array, " *batch"]:
         """The residual's squared length under the whole covariance, model error included."""
         return self._evaluate(params)[1]
@@ -136,10 +141,9 @@ class Likelihood(Node):
         if not isinstance(params, Mapping):
             if not all_known:
                 raise ValueError("Give the parameters as a mapping from names to values.")
-            names = dict.fromkeys(name for space in self.domains for name in space.names)
-            theta = Space(dict.fromkeys(names, (0, 1))).stack(params, check=False)
-            params = {name: theta[..., i] for i, name in enumerate(names)}
-        known = {name for space in self.domains for name in space.names}
+            theta = Space(dict.fromkeys(self.names, (0, 1))).stack(params, check=False)
+            params = {name: theta[..., i] for i, name in enumerate(self.names)}
+        known = set(self.names)
         known |= {name for part in self.parts.value for name in own_parameters(part, params)}
         # The model that gets a name which nothing takes has the best message for it.
         unknown = {name: value for name, value in params.items() if name not in known}

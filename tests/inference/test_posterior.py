@@ -62,7 +62,7 @@ def test_log_prob_and_the_numpyro_model_equal_scipy(posterior):
     joint = jax.jit(lambda p: log_density(posterior.numpyro_model, (), {}, p)[0])(point)
     assert joint == pytest.approx(expected, rel=1e-5)
     assert posterior.log_prob(point | {"w_0": -0.75, "w_a": 0.45}) == -np.inf
-    with pytest.raises(ValueError, match="f is held at 2"):
+    with pytest.raises(ValueError, match="f = 3, but it is held at 2"):
         posterior.log_prob(point | {"f": 3.0})
     traced = jax.jit(posterior.log_prob)(point | {"f": np.array([2.0, 3.0])})
     np.testing.assert_allclose(traced, [expected, -np.inf], rtol=1e-5)
@@ -160,9 +160,15 @@ def test_a_domain_hidden_in_a_function_is_reported_before_sampling():
         theta = DARK_ENERGY.stack(params)
         return theta * DARK_ENERGY.guard(theta)
 
-    wide = Posterior(Likelihood(model, [-1.0, 0.0], np.eye(2)), {"w_0": (-2, 0), "w_a": (0, 0.1)})
-    with pytest.raises(ValueError, match=r"not finite at w_0 = .* The model says: w_0 = "):
-        maximize(wide)
+    likelihood = Likelihood(model, [-1.0, 0.0], np.eye(2))
+    with pytest.raises(ValueError, match=r"70% of it has w_0 outside \[-1.3, -0.7\]"):
+        Posterior(likelihood, {"w_0": (-2, 0), "w_a": (0, 0.1)})
+
+
+def test_a_function_that_is_not_finite_somewhere_is_reported_before_sampling():
+    likelihood = Likelihood(lambda params: params["a"][None] ** 0.5, [1.0], np.eye(1))
+    with pytest.raises(ValueError, match="not finite at a = -"):
+        maximize(Posterior(likelihood, {"a": (-1, 1)}))
 
 
 def test_maximum_equals_the_closed_form(linear):
