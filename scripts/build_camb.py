@@ -13,7 +13,7 @@ from shipped_runs import checked_run
 import jaxemu
 from jaxemu.cosmo import PowerSpectrum
 from jaxemu.cosmo.power.parameters import PowerParameters
-from jaxemu.cosmo.power.spectrum import FEEDBACK
+from jaxemu.cosmo.quantities import FEEDBACK
 
 TRAINING_RUNS, TEST_RUNS = 336, 32
 DESCRIPTION = (

@@ -10,9 +10,9 @@ from scipy.stats import qmc
 
 from jaxemu import Space, campaign
 from jaxemu.cosmo import CambSimulator, coyote
-from jaxemu.cosmo.parameters import T_CMB
 from jaxemu.cosmo.power import camb as simulator
 from jaxemu.cosmo.power.parameters import PowerParameters
+from jaxemu.cosmo.quantities import T_CMB
 
 COYOTE_K = np.logspace(-3, 0.12, 200)
 COYOTE_Z = np.linspace(0, 1, 11)

@@ -12,8 +12,8 @@ import jaxemu
 from jaxemu.basis import Basis
 from jaxemu.core.stored import Info
 from jaxemu.cosmo.background import growth_of
-from jaxemu.cosmo.parameters import DEFAULTS, Cosmology, for_each
-from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA
+from jaxemu.cosmo.parameters import Cosmology, for_each
+from jaxemu.cosmo.quantities import DEFAULTS, NEUTRINO_EV_PER_OMEGA
 from jaxemu.loading import SHIPPED
 
 TAIL_MODES = 12

@@ -8,32 +8,23 @@ import numpy as np
 import pyccl
 from jaxtyping import ArrayLike, Float
 
-from jaxemu.adapters.camb_settings import camb_feedback, camb_physics
-from jaxemu.adapters.spectra import Source, require_total, spectrum, to_own_contrast
+from jaxemu.adapters.boltzmann_settings import camb_feedback, camb_physics
 from jaxemu.adapters.translation import (
-    EQUAL_MASSES,
+    FEEDBACK_NAMES,
+    Source,
     Translator,
     Unsupported,
     joined,
+    require_total,
     sharing_species,
+    spectrum,
+    to_own_contrast,
 )
-from jaxemu.cosmo.power.spectrum import FEEDBACK
+from jaxemu.cosmo.quantities import EQUAL_MASSES, FEEDBACK, host_names
 
-_FROM_COSMOLOGY = {
-    **{name: name for name in ("Omega_c", "Omega_b", "h", "n_s", "Omega_k", "T_ncdm", "mu_0")},
-    "Omega_nu_mass": "Omega_nu",
-    "w0": "w_0",
-    "wa": "w_a",
-    "Neff": "N_eff",
-    "T_CMB": "T_cmb",
-}
-_NAMES = _FROM_COSMOLOGY | {
-    "sigma8": "sigma_8",
-    "A_s": "A_s",
-    "mass_split": EQUAL_MASSES,
-    FEEDBACK: FEEDBACK,
-    "HMCode_logT_AGN": FEEDBACK,
-}
+_FROM_COSMOLOGY = host_names("ccl")
+_OPTIONAL = ("sigma8", "A_s", "Omega_g")
+_NAMES = _FROM_COSMOLOGY | FEEDBACK_NAMES | {"mass_split": EQUAL_MASSES}
 _COLD_ADVICE = 'For a tracer of cold matter, pass `pk2d(model, cosmo, matter="cold")` as p_of_k_a.'
 
 
@@ -90,10 +81,10 @@ class JaxemuPk(pyccl.EmulatorPk):
             return k, to_own_contrast(self.pk, theta) * np.asarray(power)
 
     def _get_pk2d(self, cosmo: pyccl.Cosmology) -> pyccl.Pk2D:
-        # On pyccl's own grid the model's tails, and not a polynomial, cover all that it integrates.
+        # Filling pyccl's whole grid keeps it from extrapolating the spectrum with a polynomial.
         a = pyccl.get_pk_spline_a(cosmo)
         k, power = self._get_pk_at_a(cosmo, a)
-        # Before its grid begins, as in CMB lensing, pyccl scales P by a growth that must exist.
+        # At times before its grid, as in CMB lensing, pyccl scales P by the growth factor.
         cosmo.compute_growth()
         return pyccl.Pk2D(a_arr=a, lk_arr=np.log(k), pk_arr=np.log(power), extrap_order_hik=1)
 
@@ -112,8 +103,8 @@ class JaxemuPk(pyccl.EmulatorPk):
     def _read(self, cosmo: pyccl.Cosmology) -> dict[str, Any]:
         # cosmo["sigma8"] is filled in once it is computed; the arguments say what the user set.
         arguments = cosmo.to_dict()
-        given = {name: cosmo[name] for name in _FROM_COSMOLOGY}
-        given |= {n: arguments[n] for n in ("sigma8", "A_s", "Omega_g") if arguments[n] is not None}
+        given = {name: cosmo[name] for name in _FROM_COSMOLOGY if name not in _OPTIONAL}
+        given |= {name: arguments[name] for name in _OPTIONAL if arguments[name] is not None}
         given["mass_split"] = sharing_species(np.atleast_1d(cosmo["m_nu"]))
         return joined(given, self._extra_physics(arguments["extra_parameters"]))
 

@@ -2,29 +2,63 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 from cobaya.log import LoggedError
+from cobaya.theories.camb import CAMB
+from cobaya.theories.classy import classy
 from cobaya.theories.cosmo import BoltzmannBase
 from cobaya.theory import Provider, Theory
 from cobaya.tools import combine_1d, str_to_list
 from jaxtyping import Float
 
 from jaxemu._jax.tracing import ForkedError
-from jaxemu.adapters.class_settings import NEUTRINO_NAMES, standard_names, with_standard_neutrinos
-from jaxemu.adapters.cobaya_names import DERIVED, NAMES, settings_beside, spare_transfers
-from jaxemu.adapters.spectra import spectrum, to_own_contrast, warn_of_tails
-from jaxemu.adapters.translation import Translator, Unsupported, meaning
+from jaxemu.adapters.boltzmann_settings import (
+    NEUTRINO_NAMES,
+    camb_feedback,
+    camb_physics,
+    class_feedback,
+    class_physics,
+    standard_names,
+    with_standard_neutrinos,
+)
+from jaxemu.adapters.translation import (
+    Translator,
+    Unsupported,
+    spectrum,
+    to_own_contrast,
+    warn_of_extrapolation,
+)
+from jaxemu.cosmo.quantities import ASSUMED, FEEDBACK, MEANINGS, host_names, meaning
 
 K_MIN = 1e-5
-# Steps in ln k: fine across the baryon wiggles, between these two wavenumbers.
-_WIGGLES, _FINE_STEP, _COARSE_STEP = (0.01, 0.6), 0.025, 0.1
-_TIME_STEP = 0.1  # in ln(1 + z)
+_WIGGLES = (0.01, 0.6)  # the k in 1/Mpc between which the baryon wiggles need finer steps
+_LN_K_STEPS = (0.1, 0.025, 0.1)  # below, across and above the wiggles
+_Z_STEP = 0.1  # in ln(1 + z)
 _REQUEST_OPTIONS = ("z", "k_max", "nonlinear", "vars_pairs", "hubble_units", "k_hunit")
+
+_ACOUSTIC_SCALE = ("cosmomc_theta", "thetastar", "theta_s_100", "100*theta_s")
+_NO_EFFECT = (
+    *("tau", "zrei", "deltazrei", "Alens", "r", "nt", "ntrun"),
+    *("tau_reio", "z_reio", "reionization_width", "A_L", "n_t", "alpha_t"),
+    *_ACOUSTIC_SCALE,
+)
+NAMES: dict[str, str | None] = {
+    **host_names("camb", preferred=("omega_c", "A_s", "ln10^10A_s")),
+    **host_names("classy", preferred=("omega_c",)),
+    **{name: name for name in (*MEANINGS, *ASSUMED)},
+    **dict.fromkeys(_NO_EFFECT),
+}
+DERIVED = {name: str(NAMES[name]) for name in ("sigma8", "As", "S8", "H0", "omegam")}
+
+# What a Boltzmann code beside the model must be given, for the background and for perturbations.
+_BACKGROUND = {"omega_m", "omega_b", "omega_nu", "h", "w_0", "w_a", "Omega_k", "N_eff"}
+_PRIMORDIAL = {"sigma_8", "n_s", "k_pivot"}
+_CAMB_DEFAULTS = {"mnu": 0.06, "num_massive_neutrinos": 1}
 
 
 class JaxemuPk(Theory):
@@ -52,7 +86,10 @@ class JaxemuPk(Theory):
         self._translator = Translator(self._pk, NAMES, self.ignore or ())
         self._pair = ("delta_nonu" if self._pk.is_cold else "delta_tot",) * 2
         self._listed = str_to_list(getattr(self, "provides", None) or [])
-        self._z, self._k_max, self._interpolated = np.empty(0), _WIGGLES[1], False
+        # What the likelihoods have requested so far
+        self._z = np.empty(0)
+        self._k_max = _WIGGLES[1]
+        self._interpolated = False
         self._nonlinear: set[bool] = set()
         self._derived: set[str] = set()
 
@@ -61,8 +98,8 @@ class JaxemuPk(Theory):
         return [*known, *NEUTRINO_NAMES]
 
     def get_can_provide_params(self) -> list[str]:
-        # `provides` is needed beside a Boltzmann code. What it leaves out is then that code's.
-        known = [name for name, (own, _) in DERIVED.items() if self._pk.parameters.knows(own)]
+        # Beside a Boltzmann code the user lists `provides`, and that code provides the rest.
+        known = [name for name, own in DERIVED.items() if self._pk.parameters.knows(own)]
         return [name for name in known if name in self._listed or not self._listed]
 
     def must_provide(self, **requirements: Any) -> list[str]:
@@ -90,7 +127,7 @@ class JaxemuPk(Theory):
             for code in provider.model.theory.values():
                 if isinstance(code, BoltzmannBase):
                     self._settings |= settings_beside(code, self._serving, inputs, self._derived)
-                    spare_transfers(code)
+                    switch_off_transfers(code)
                     # CAMB's own spectrum would reach this far, whatever was requested.
                     k_max = max(k_max, code.extra_args.get("kmax") or 0)
             self._serving.check(standard_names([*inputs, *self._settings]))
@@ -100,7 +137,7 @@ class JaxemuPk(Theory):
                 nonlinear: self._serving.pk.at(self._k, self._nodes, linear=not nonlinear)
                 for nonlinear in self._nonlinear
             }
-        warn_of_tails(self._pk, self._k_max, self._z.max(initial=0), "1/Mpc")
+        warn_of_extrapolation(self._pk, self._k_max, self._z.max(initial=0), "1/Mpc")
 
     def calculate(self, state: dict[str, Any], want_derived: bool = True, **params: float) -> bool:
         try:
@@ -124,7 +161,7 @@ class JaxemuPk(Theory):
             )
         return self._k.copy(), self._nodes.copy(), self.current_state["power"][nonlinear]
 
-    # Cobaya's own, which is built on get_Pk_grid; the rest of that class would claim distances.
+    # Only this method is borrowed. A subclass of BoltzmannBase would claim to provide distances.
     get_Pk_interpolator = BoltzmannBase.get_Pk_interpolator
 
     def _fill(self, state: dict[str, Any], given: Mapping[str, Any], want_derived: bool) -> None:
@@ -134,8 +171,7 @@ class JaxemuPk(Theory):
             nonlinear: scale * np.asarray(grid(theta)) for nonlinear, grid in self._grids.items()
         }
         for name in self._derived if want_derived else ():
-            standard, unit = DERIVED[name]
-            state["derived"][name] = unit * self._serving.derived(given, theta, standard)
+            state["derived"][name] = self._serving.derived(given, theta, DERIVED[name])
 
     def _add_request(self, name: str, options: Mapping[str, Any]) -> None:
         if not {"z", "k_max"} <= set(options) <= set(_REQUEST_OPTIONS):
@@ -161,7 +197,7 @@ class JaxemuPk(Theory):
 
     @contextmanager
     def _stopping(self, *kinds: type[Exception]) -> Iterator[None]:
-        """Cobaya takes any error but its own for a point of zero likelihood, and goes on."""
+        """Make these errors stop the run. Cobaya would take them for zero likelihood."""
         try:
             yield
         except kinds as error:
@@ -176,20 +212,88 @@ def _flattened(option: Any) -> set[Any]:
 
 
 def _wavenumbers(k_max: float) -> Float[np.ndarray, " nk"]:
-    edges, steps = (K_MIN, *_WIGGLES, 1.1 * k_max), (_COARSE_STEP, _FINE_STEP, _COARSE_STEP)
+    edges = (K_MIN, *_WIGGLES, 1.1 * k_max)
     pieces = [
         np.geomspace(low, high, math.ceil(math.log(high / low) / step) + 1)
-        for (low, high), step in zip(itertools.pairwise(edges), steps, strict=True)
+        for (low, high), step in zip(itertools.pairwise(edges), _LN_K_STEPS, strict=True)
     ]
     return np.unique(np.concatenate(pieces))
 
 
 def _filled(z: Float[np.ndarray, " requested"]) -> Float[np.ndarray, " nz"]:
-    """Zero and `z`, with enough between them for a cubic spline: four or more in all."""
-    given = np.union1d(z, [0.0] if z.max() > 0 else [_TIME_STEP])
+    """The redshifts for a cubic spline: 0, `z`, and enough between them to make four or more."""
+    given = np.union1d(z, [0.0] if z.max() > 0 else [_Z_STEP])
     least = 3 if len(given) < 4 else 1
     between = [
-        np.linspace(low, high, 1 + max(least, math.ceil((high - low) / _TIME_STEP)))[1:-1]
+        np.linspace(low, high, 1 + max(least, math.ceil((high - low) / _Z_STEP)))[1:-1]
         for low, high in itertools.pairwise(np.log1p(given))
     ]
     return np.union1d(given, np.expm1(np.concatenate(between)))
+
+
+def settings_beside(
+    code: BoltzmannBase, translator: Translator, inputs: Collection[str], derived: Collection[str]
+) -> dict[str, Any]:
+    """The physical settings of a Boltzmann code that Cobaya does not hand to `JaxemuPk`.
+
+    The two must describe one cosmology. So this raises `Unsupported` if the code would miss one of
+    the theory's `inputs`, or the reverse. `derived` names what the theory provides.
+    """
+    theirs = [
+        *code.get_attr_list_with_helpers("input_params"),
+        *code.get_attr_list_with_helpers("input_params_extra"),
+    ]
+    settings, defaults = _settings_and_defaults(code)
+
+    def meanings(names: Collection[str]) -> set[str]:
+        return {meaning(translator.names.get(name) or "") for name in names}
+
+    seen = meanings([*theirs, *settings])
+    seen |= {"h"} if set(_ACOUSTIC_SCALE) & {*theirs, *settings} else set()
+    needed = _BACKGROUND | (_PRIMORDIAL if _solves_perturbations(code) else set())
+    missed = [name for name in inputs if meanings([name]) <= needed - seen]
+    missed += [name for name in inputs if name in NEUTRINO_NAMES and name not in theirs]
+    if missed := [name for name in missed if name not in translator.ignore]:
+        # Cobaya gives CLASS only the parameters that no other theory takes.
+        advice = ", and list it in that code's `requires`" if isinstance(code, classy) else ""
+        raise Unsupported(
+            f"{code} would run without {', '.join(missed)}. Give it under that code's own "
+            f"name{advice}."
+        )
+    unseen = [name for name in theirs if name not in (*inputs, *derived, *translator.ignore)]
+    if missed := [name for name in unseen if translator.names.get(name)]:
+        raise Unsupported(f"{code} takes {', '.join(missed)}; add it to this theory's `requires`.")
+    given = seen | (meanings(inputs) & {FEEDBACK})
+    defaults = {name: value for name, value in defaults.items() if not meanings([name]) & given}
+    return dict.fromkeys(unseen) | defaults | settings
+
+
+def switch_off_transfers(code: BoltzmannBase) -> None:
+    """Tell a CAMB that now solves only the background that it has no transfer functions.
+
+    Settings such as kmax turn them on, and CAMB then crashes when it looks for them.
+    """
+    if not isinstance(code, CAMB):
+        return
+    if not code.needs_perts:
+        code.extra_args.pop("WantTransfer", None)
+        code.extra_attrs["WantTransfer"] = False
+    elif code.extra_attrs.get("WantTransfer") is False:  # a later requirement needs them
+        del code.extra_attrs["WantTransfer"]
+
+
+def _settings_and_defaults(code: BoltzmannBase) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The physics among a code's `extra_args`, and what it takes for parameters left out."""
+    if isinstance(code, CAMB):
+        # Cobaya moves the primordial and the nonlinear settings out of extra_args.
+        arguments = code.extra_args | code.initial_power_args | code.nonlin_args
+        return camb_physics(arguments), _CAMB_DEFAULTS | camb_feedback(arguments)
+    if isinstance(code, classy):
+        return {"N_ncdm": 0} | class_physics(code.extra_args), class_feedback(code.extra_args)
+    return dict(code.extra_args), {}
+
+
+def _solves_perturbations(code: BoltzmannBase) -> bool:
+    if isinstance(code, CAMB):
+        return code.needs_perts
+    return bool(code.extra_args.get("output", True))

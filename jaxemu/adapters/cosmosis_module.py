@@ -3,6 +3,7 @@
 CosmoSIS imports a module by the bare name of its file, so this one cannot be called cosmosis.py.
 """
 
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,16 @@ from cosmosis.datablock import DataBlock, SectionOptions, names
 from cosmosis.runtime import logs
 from jaxtyping import Float
 
-from jaxemu.adapters.cosmosis_settings import boltzmann_settings
-from jaxemu.adapters.spectra import spectrum, to_own_contrast, warn_of_tails
-from jaxemu.adapters.translation import EQUAL_MASSES, Translator, Unsupported, joined
-from jaxemu.cosmo.power.spectrum import FEEDBACK
+from jaxemu.adapters.boltzmann_settings import camb_physics, class_physics
+from jaxemu.adapters.translation import (
+    Translator,
+    Unsupported,
+    joined,
+    spectrum,
+    to_own_contrast,
+    warn_of_extrapolation,
+)
+from jaxemu.cosmo.quantities import ASSUMED, host_names
 
 _COSMOLOGY = names.cosmological_parameters
 _SECTIONS = (
@@ -35,47 +42,34 @@ _REDUNDANT = (
 _PLACEHOLDER_A_S = 2.1e-9
 # Dark matter comes before omega_m, from which older pipelines leave the neutrinos out.
 _NAMES: dict[str, str | None] = {
-    "omch2": "omega_c",
-    "omega_c": "Omega_c",
-    "ommh2": "omega_m",
-    "omega_m": "Omega_m",
-    "ombh2": "omega_b",
-    "omega_b": "Omega_b",
-    "omnuh2": "omega_nu",
-    "omega_nu": "Omega_nu",
-    "mnu": "m_nu",
-    "h0": "h",
-    "hubble": "H0",
-    **dict.fromkeys(("sigma8_input", "sigma_8_input", "sigma_8"), "sigma_8"),
-    **dict.fromkeys(("s_8_input", "s_8"), "S_8"),
-    "a_s": "A_s",
-    "n_s": "n_s",
-    "w": "w_0",
-    "wa": "w_a",
-    **dict.fromkeys(("logt_agn", FEEDBACK.lower()), FEEDBACK),
-    "omega_k": "Omega_k",
-    **dict.fromkeys(("nnu", "n_eff"), "N_eff"),
-    "standard_neutrino_neff": "N_eff_standard",
-    "tcmb": "T_cmb",
-    "yhe": "Y_He",
-    **dict.fromkeys(("nrun", "n_run"), "alpha_s"),
-    "nrunrun": "beta_s",
-    **dict.fromkeys(("pivot_scalar", "k_pivot", "k_s"), "k_pivot"),
-    "cs2_de": "cs2",
-    "mu0": "mu_0",
-    "num_massive_neutrinos": EQUAL_MASSES,
+    **host_names("cosmosis", preferred=("omega_c", "Omega_c", "sigma_8", "S_8")),
     **dict.fromkeys((*_NO_EFFECT, *_REDUNDANT)),
 }
-_DERIVED = {"h0": "h", "sigma_8": "sigma_8", "a_s": "A_s", "s_8": "S_8"}
+_DERIVED = {name: str(_NAMES[name]) for name in ("h0", "sigma_8", "a_s", "s_8")}
+
+# The options of any module, and those of the standard library's camb modules, old and new, that
+# only choose output and precision.
+_HARMLESS = """
+    file setup function cleanup
+    mode feedback max_printed_errors power_spectra do_tensors do_vectors do_lensing do_bao
+    want_chistar kmin kmax_extrapolate nk zmin zmid zmax nz nz_mid n_logz zmax_logz
+    zmin_background zmax_background nz_background use_ppf_w do_reionization use_optical_depth
+    include_helium_fullreion tau_solve_accuracy_boost tau_timestep_boost tau_max_redshift
+    do_nonlinear accuracy_boost high_accuracy_default high_acc_default high_ell_template
+    background_zmin background_zmax background_nz
+"""
+_CAMB_PHYSICS = ("pivot_scalar", "initial", "use_tabulated_w", "neutrino_hierarchy")
+_FOR_CLASS = "class_"  # the class module passes on the options that begin so
+_FOR_ALL_SECTIONS = "_cosmosis_default_section"
 
 
 class Config(NamedTuple):
-    """What `setup` hands to `execute`. `sections` says of each whether it is linear."""
+    """What `setup` hands to `execute`."""
 
     translator: Translator
     k_h: Float[np.ndarray, " nk"]
     z: Float[np.ndarray, " nz"]
-    sections: dict[str, bool]
+    sections: dict[str, bool]  # the sections to write, and whether each is linear
     settings: dict[str, Any]  # the physics among the Boltzmann module's options
 
 
@@ -88,7 +82,7 @@ def setup(block: DataBlock) -> Config:
     z = _axis(options, "z", (0.0, 3.0, 100), np.linspace)
     linear = options.get_bool("linear", pk.has_linear)
     pk.at(k_h[[0, -1]], z[[0, -1]], linear=linear)  # refuses now what would reject every point
-    warn_of_tails(pk, k_h[-1], z[-1], "h/Mpc")
+    warn_of_extrapolation(pk, k_h[-1], z[-1], "h/Mpc")
     prefix = "cdm_baryon_power" if pk.is_cold else "matter_power"
     sections = {f"{prefix}_nl": False} | ({f"{prefix}_lin": True} if linear else {})
     translator = Translator(pk, _NAMES, ignore, str.lower)
@@ -97,14 +91,10 @@ def setup(block: DataBlock) -> Config:
     return Config(translator, k_h, z, sections, settings)
 
 
+# Minimisers and Fisher matrices take steps that float32 cannot resolve.
+@jax.enable_x64()
 def execute(block: DataBlock, config: Config) -> int:
-    """Write `z`, `k_h` and `p_k`; outside the model's domain return 1, which rejects the point."""
-    # Minimisers and Fisher matrices take steps that float32 cannot resolve.
-    with jax.enable_x64():
-        return _execute(block, config)
-
-
-def _execute(block: DataBlock, config: Config) -> int:
+    """Write `z`, `k_h` and `p_k`. Outside the model's domain, return 1 to reject the point."""
     translator, k_h, z, sections, settings = config
     pk = translator.pk
     given = _read(block, translator)
@@ -147,7 +137,7 @@ def _axis(options: SectionOptions, name: str, default: tuple[float, ...], spacin
 
 
 def _read(block: DataBlock, translator: Translator) -> dict[str, Any]:
-    """Every parameter that could bear on P(k, z). CosmoSIS logs reads, so none is needless."""
+    """Every parameter that could bear on P(k, z). CosmoSIS logs reads, so no other is read."""
     keys = [key for section in _SECTIONS if section in block for key in block.keys(section)]
     given = {key[1]: block[key] if translator.names.get(key[1]) else None for key in keys}
     if "sigma_8" in given and given.get("a_s") == _PLACEHOLDER_A_S:
@@ -158,3 +148,52 @@ def _read(block: DataBlock, translator: Translator) -> dict[str, Any]:
     if "massless_nu" in given and not {"nnu", "n_eff"} & set(given):
         given["nnu"] = block[_COSMOLOGY, "massless_nu"] + massive
     return given
+
+
+def boltzmann_settings(options: DataBlock) -> dict[str, Any]:
+    """What may change P(k, z) among the options of the pipeline's camb and class modules.
+
+    These options never reach the data block. One is the pivot at which A_s is meant.
+    """
+    modules = options.get_string("pipeline", "modules", "").lower().split()
+    found = {
+        module: physics
+        for module in modules
+        if options.has_section(module) and (physics := _physics(options, module)) is not None
+    }
+    if not found and options.has_section("camb"):
+        # This module has taken camb's place, and the values are still those meant for it.
+        return _of_camb(options, "camb")
+    settings: dict[str, Any] = {}
+    for physics in found.values():
+        for name, value in physics.items():
+            if str(settings.setdefault(name, value)) != str(value):
+                raise Unsupported(f"The modules {', '.join(found)} differ in {name}; give one.")
+    return settings
+
+
+def _physics(options: DataBlock, module: str) -> dict[str, Any] | None:
+    """One module's physical settings, or None if it is not a Boltzmann code."""
+    file = PurePath(options.get_string(module, "file", "")).name
+    if module == "camb" or file.startswith(("camb_interface", "camb.", "isitgr", "mgcamb")):
+        return _of_camb(options, module)
+    if file.startswith("class_interface"):
+        section = _section(options, module)
+        passed = [name for name in section if name.startswith(_FOR_CLASS)]
+        return class_physics({name.removeprefix(_FOR_CLASS): section[name] for name in passed})
+    return None
+
+
+def _of_camb(options: DataBlock, module: str) -> dict[str, Any]:
+    # CosmoSIS copies [DEFAULT], with its paths and run names, into every section.
+    inherited = set(_section(options, _FOR_ALL_SECTIONS)) - set(_CAMB_PHYSICS)
+    skipped = {*_HARMLESS.split(), *inherited}
+    section = {name: v for name, v in _section(options, module).items() if name not in skipped}
+    if section.get("initial") == "adiabatic":
+        del section["initial"]
+    return {"pivot_scalar": ASSUMED["k_pivot"][0]} | camb_physics(section)
+
+
+def _section(options: DataBlock, name: str) -> dict[str, Any]:
+    keys = options.keys(name) if options.has_section(name) else []
+    return {key[1]: options[key] for key in keys}

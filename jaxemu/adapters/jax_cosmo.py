@@ -6,23 +6,19 @@ from typing import Any
 from jaxtyping import Array, ArrayLike
 
 from jaxemu._jax.tracing import namespace
-from jaxemu.adapters.spectra import Source, require_total, spectrum
-from jaxemu.adapters.translation import Translator, joined
+from jaxemu.adapters.translation import (
+    FEEDBACK_NAMES,
+    Source,
+    Translator,
+    joined,
+    require_total,
+    spectrum,
+)
 from jaxemu.cosmo.parameters import floats
-from jaxemu.cosmo.power.spectrum import FEEDBACK
+from jaxemu.cosmo.quantities import host_names
 
-_FROM_COSMOLOGY = {
-    **{name: name for name in ("Omega_m", "Omega_b", "h", "n_s", "Omega_k")},
-    "sigma8": "sigma_8",
-    "w0": "w_0",
-    "wa": "w_a",
-}
-_NAMES = _FROM_COSMOLOGY | {
-    "omega_nu": "omega_nu",
-    "m_nu": "m_nu",
-    FEEDBACK: FEEDBACK,
-    "HMCode_logT_AGN": FEEDBACK,
-}
+_FROM_COSMOLOGY = host_names("jax_cosmo")
+_NAMES = _FROM_COSMOLOGY | FEEDBACK_NAMES | {"omega_nu": "omega_nu", "m_nu": "m_nu"}
 
 
 def nonlinear_fn(
@@ -60,8 +56,10 @@ def nonlinear_fn(
         given = {name: getattr(cosmo, name) for name in _FROM_COSMOLOGY}
         given |= {} if cosmo.gamma is None else {"gamma": cosmo.gamma}
         given = {name: floats(name, value) for name, value in joined(given, parameters).items()}
-        theta, h = translator.parameters(given), given["h"]
-        k_mpc, z = floats("k", k) * h, 1 / floats("a", a) - 1
+        theta = translator.parameters(given)
+        h = given["h"]
+        k_mpc = floats("k", k) * h
+        z = 1 / floats("a", a) - 1
         if z.size == 1:
             return h**3 * on_grid(theta, k_mpc.ravel(), z.ravel()).reshape(k_mpc.shape).squeeze()
         k_mpc, z = namespace((k_mpc, z)).broadcast_arrays(k_mpc, z)

@@ -1,64 +1,54 @@
-"""From another code's parameters to a model's, so that none is dropped."""
+"""What all four adapters share: reading a host code's parameters, and serving it a spectrum.
 
+Each of the host's parameters is an input of the model, is checked against the model, or is known
+not to affect P(k, z). Any other raises `Unsupported`, so that none is dropped in silence.
+"""
+
+import os
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu._jax.tracing import is_traced, namespace
-from jaxemu.cosmo.parameters import DEFAULTS, T_CMB
-from jaxemu.cosmo.power.parameters import DERIVED_H_TOLERANCE
-from jaxemu.cosmo.power.spectrum import FEEDBACK, PowerSpectrum
-from jaxemu.cosmo.quantities import MEANINGS, NEUTRINO_EV_PER_OMEGA, RULES, Quantities, Rule
+from jaxemu.core.checks import held_guard
+from jaxemu.cosmo.power.parameters import DERIVED_H_TOLERANCE, OTHER_AMPLITUDE
+from jaxemu.cosmo.power.spectrum import PowerSpectrum, require_spectrum
+from jaxemu.cosmo.power.terms import TYPICAL_H
+from jaxemu.cosmo.quantities import (
+    ASSUMED,
+    DEFAULTS,
+    EQUAL_MASSES,
+    FEEDBACK,
+    MEANINGS,
+    Quantities,
+    meaning,
+)
+from jaxemu.loading import SHIPPED, load
 
-# What a model takes for granted unless it has a parameter of that name: the value, and a
-# tolerance that spans the conventions in use.
-ASSUMED = {
-    "Omega_k": (0.0, 1e-6),
-    "N_eff": (3.044, 0.005),
-    "N_eff_standard": (3.044, 0.005),  # the part of N_eff that the three neutrinos carry
-    "T_cmb": (T_CMB, 0.001),
-    "T_ncdm": (0.71611, 1e-4),
-    "Y_He": (0.245, 0.01),
-    "m_sterile": (0.0, 0.0),
-    "alpha_s": (0.0, 0.0),
-    "beta_s": (0.0, 0.0),
-    "k_pivot": (0.05, 1e-6),  # in 1/Mpc; parameters at another pivot are converted
-    "cs2": (1.0, 0.0),
-    "mu_0": (0.0, 0.0),
-}
-# How many neutrinos share the mass equally, or 0 for a hierarchy that oscillations allow.
-EQUAL_MASSES = "equal_masses"
-# In eV, the most by which the mass-weighted mean mass may exceed a third of the sum. Up to this,
+Source = PowerSpectrum | str | os.PathLike[str]
+
+# The mass-weighted mean neutrino mass may exceed a third of the sum by this many eV. Up to there,
 # CAMB's linear spectrum is within 1% of that for three equal masses, as the tests check.
 MASS_EXCESS_LIMIT = 0.045
 
+# For hosts that have no feedback parameter, so that the adapter takes it as a keyword.
+FEEDBACK_NAMES = {FEEDBACK: FEEDBACK, "HMCode_logT_AGN": FEEDBACK}
+
+_REMEDY = "Change it, choose another model, or list {} in `ignore` to accept the difference."
 _NO_FEEDBACK = "It has no baryonic feedback, which a recipe like mead2020_feedback also asks for. "
-_ROUNDING = 1e-4
-# Codes differ in their eV per omega_nu, in counting neutrinos as matter, and a little in sigma_8.
+_ROUNDING = 1e-4  # the relative tolerance between two values of one quantity
+# Wider relative tolerances. Codes differ in the eV per unit of omega_nu, in whether neutrinos count
+# as matter, and a little in sigma_8.
 _CONVENTIONS = {"omega_m": 0.02, "omega_nu": 0.02, "sigma_8": 0.01}
-# Some count the neutrinos' kinetic energy, which outweighs a mass below this.
+# Absolute tolerances. Some codes count the neutrinos' kinetic energy, which outweighs such a mass.
 _KINETIC = {"m_nu": 0.002, "omega_nu": 2e-5, "Omega_nu": 5e-5}
-_RULES = (
-    *RULES,
-    Rule("H0", ("h",), lambda h: 100 * h),
-    Rule("m_nu", ("omega_nu",), lambda density: density * NEUTRINO_EV_PER_OMEGA),
-    Rule("omega_c", ("omega_m", "omega_b", "omega_nu"), lambda m, b, nu: m - b - nu),
-    Rule("ln10^10A_s", ("A_s",), lambda A_s: namespace(A_s).log(1e10 * A_s)),
-)
 
 
 class Unsupported(ValueError):
-    """The set-up asks for physics that the model lacks, so a sampler must stop and not move on."""
-
-
-class _Comparison(NamedTuple):
-    value: Any
-    expected: Any
-    tolerance: Any
-    complaint: str  # with a field for each of the two values
+    """The set-up asks for physics that the model lacks. A sampler must stop, not skip a point."""
 
 
 class Translator:
@@ -66,7 +56,7 @@ class Translator:
 
     Args:
         names: From the host's names to standard ones, or to None if P(k, z) does not depend on
-            them. Of two names for one thing the earlier is used, and the later must agree.
+            them. Of two names for one parameter the earlier is used, and the later must agree.
         ignore: Host names that the user allows to differ from the model.
         spelling: How the host writes the name of a parameter that only this model has.
     """
@@ -78,11 +68,10 @@ class Translator:
         ignore: Collection[str] = (),
         spelling: Callable[[str], str] = str,
     ) -> None:
-        renamed = dict(pk.parameters.names)
         self.pk = pk
         self.ignore = set(ignore.replace(",", " ").split() if isinstance(ignore, str) else ignore)
-        self._free = {renamed.get(name, name): name for name in pk.space.names}
-        self._held = {renamed.get(name, name): value for name, value in pk.parameters.fixed}
+        self._free = pk.parameters.free
+        self._held = pk.parameters.held
         self._own = {meaning(name): name for name in (*self._free, *self._held)}
         self.names = {**names, **{spelling(n): n for n in self._own if n not in MEANINGS}}
 
@@ -91,7 +80,7 @@ class Translator:
         self._sources(dict.fromkeys(names))
 
     def for_linear(self) -> "Translator":
-        """The same for `pk.gravity_only()`, accepting the feedback that a linear spectrum lacks."""
+        """A translator for `pk.gravity_only()` that ignores the parameters of feedback."""
         if not self.pk.has_linear:
             raise ValueError("This model has no linear spectrum.")
         factors = {FEEDBACK, *self.pk.factor_names}
@@ -113,13 +102,18 @@ class Translator:
         given = self._at_own_pivot(given, sources)
         known = self._known(given, sources)
         theta = self.pk.stack(self._inputs(known))
-        for name in [name for name in given if self.names.get(name) and name not in self.ignore]:
-            for comparison in self._comparisons(name, given, sources, known, theta):
-                theta = theta * _agreement(name, comparison)
+        for name in given:
+            if self.names.get(name) and name not in self.ignore:
+                try:
+                    theta = theta * self._agreement(name, given[name], sources, known, theta)
+                except ValueError as error:
+                    raise Unsupported(f"{error} {_REMEDY.format(name)}") from None
+                if self.names[name] == EQUAL_MASSES:
+                    _check_split(name, given[name], known["m_nu"])
         return theta
 
     def derived(self, given: Mapping[str, Any], theta: Any, standard: str) -> float:
-        """A quantity that follows from `theta`, as the host defines it: A_s is at its pivot."""
+        """A quantity that follows from `theta`. A_s is given at the host's pivot."""
         value = float(self.pk.parameters.values(theta)[standard])
         if standard != "A_s":
             return value
@@ -163,14 +157,14 @@ class Translator:
         return moved
 
     def _sources(self, given: Mapping[str, Any]) -> dict[str, str]:
-        """For each thing that is given, the host's name that it is read from."""
+        """For each standard parameter that is given, the host's name that it is read from."""
         sources: dict[str, str] = {}
         for name in sorted((n for n in self.names if n in given), key=self.ignore.__contains__):
             if standard := self.names[name]:
                 sources.setdefault(meaning(standard), name)
         usable = {*self._own, *ASSUMED, EQUAL_MASSES}
         unknown = [name for name in given if name not in self.names]
-        unknown += [name for thing, name in sources.items() if thing not in usable]
+        unknown += [name for target, name in sources.items() if target not in usable]
         if unknown := [name for name in unknown if name not in self.ignore]:
             feedback = _NO_FEEDBACK if FEEDBACK in map(self.names.get, unknown) else ""
             raise Unsupported(
@@ -180,17 +174,19 @@ class Translator:
         return sources
 
     def _known(self, given: Mapping[str, Any], sources: Mapping[str, str]) -> Quantities:
+        """The given values under standard names, with held values and defaults for the rest."""
         fallback = DEFAULTS | {name: value for name, value in self._held.items() if value != "cmb"}
         if self._own["omega_nu"] != "omega_nu" and self._own["omega_nu"] in self._held:
             del fallback["omega_nu"]  # held under another name, from which it follows
         values = {name: value for name, value in fallback.items() if meaning(name) not in sources}
         values |= {str(self.names[name]): given[name] for name in sources.values()}
-        return Quantities(values, _RULES)
+        return Quantities(values)
 
     def _inputs(self, known: Quantities) -> dict[str, Any]:
+        """The model's free parameters by name. It converts sigma_8 and A_s itself."""
         inputs = {}
         for standard, own in self._free.items():
-            other = {"sigma_8": "A_s", "A_s": "sigma_8"}.get(standard, "")
+            other = OTHER_AMPLITUDE.get(standard, "")
             if standard in known:
                 inputs[own] = known[standard]
             elif other in known and self.pk.parameters.knows(other):
@@ -207,53 +203,43 @@ class Translator:
             f"The names that bear on it are {', '.join(names)}.{advice}"
         )
 
-    def _comparisons(
-        self,
-        name: str,
-        given: Mapping[str, Any],
-        sources: Mapping[str, str],
-        known: Quantities,
-        theta: Any,
-    ) -> Iterator[_Comparison]:
-        """What must hold for the parameter `name` to be honoured; nothing if it is an input."""
-        value, standard = given[name], str(self.names[name])
-        thing = meaning(standard)
-        own, source = self._own.get(thing), sources[thing]
-        if source != name:
+    def _agreement(
+        self, name: str, value: Any, sources: Mapping[str, str], known: Quantities, theta: Any
+    ) -> Any:
+        """The guard that the model honours the host's parameter `name`. An input needs none."""
+        standard = str(self.names[name])
+        target = meaning(standard)
+        own = self._own.get(target)
+        if sources[target] != name:  # a second name for one parameter
             values = known if standard in known else self.pk.parameters.values(theta)
             expected = values.get(standard, np.nan)
-            tolerance = _CONVENTIONS.get(thing, _ROUNDING) * abs(expected) + _KINETIC.get(
-                standard, 0
-            )
-            yield _Comparison(value, expected, tolerance, f"{name} = {{}}, but {source} gives {{}}")
-        elif own in self._held and self._held[own] == "cmb":
-            complaint = "h = {}, but the model derives it from the CMB's acoustic scale as {}"
+            tolerance = _CONVENTIONS.get(target, _ROUNDING) * abs(expected)
+            tolerance += _KINETIC.get(standard, 0)
+            return held_guard(name, value, expected, sources[target] + " gives {:.6g}.", tolerance)
+        if own in self._held and self._held[own] == "cmb":
             derived = self.pk.parameters.values(theta)["h"]
-            yield _Comparison(known["h"], derived, DERIVED_H_TOLERANCE, complaint)
-        elif own in self._held:
+            refusal = "the model derives it from the CMB's acoustic scale as {:.6g}."
+            return held_guard("h", known["h"], derived, refusal, DERIVED_H_TOLERANCE)
+        if own in self._held:
             held = float(self._held[own])
-            complaint = f"{name} gives {own} = {{}}, but the model holds it at {{}}"
-            yield _Comparison(known.get(own, np.nan), held, _ROUNDING * abs(held), complaint)
-        elif thing == EQUAL_MASSES:
-            _check_split(name, value, known["m_nu"])
-        elif own is None and thing in ASSUMED and thing != "k_pivot":
-            yield _Comparison(value, *ASSUMED[thing], f"{name} = {{}}, but the model assumes {{}}")
-
-
-def meaning(standard: str) -> str:
-    """The thing that a standard name sets: H0 and h both set h."""
-    return MEANINGS.get(standard, standard)
+            value = known.get(own, np.nan)
+            refusal = "the model holds it at {:.6g}."
+            return held_guard(f"{name} gives {own}", value, held, refusal, _ROUNDING * abs(held))
+        if own is None and target in ASSUMED and target != "k_pivot":
+            assumed, tolerance = ASSUMED[target]
+            return held_guard(name, value, assumed, "the model assumes {:.6g}.", tolerance)
+        return 1.0
 
 
 def joined(cosmology: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
-    """A host's parameters and those given to its adapter, none of which may be in both."""
+    """Merge a host's parameters with those given to its adapter, refusing any given twice."""
     if twice := [name for name in others if name in cosmology]:
         raise Unsupported(f"{', '.join(twice)} comes from the cosmology; do not give it again.")
     return {**cosmology, **others}
 
 
 def sharing_species(masses: np.ndarray, degeneracies: Any = 1.0) -> float:
-    """The number of equal masses that have the same sum, and the same sum of squares."""
+    """The effective number of massive neutrinos: (sum of m)^2 / (sum of m^2)."""
     if not masses.any():
         return 3
     return round(np.sum(degeneracies * masses) ** 2 / np.sum(degeneracies * masses**2), 6)
@@ -273,15 +259,49 @@ def _check_split(name: str, species: float, total: float) -> None:
     warnings.warn(f"{cause} This split changes P(k) by less than 1%. {remedy}", stacklevel=2)
 
 
-def _agreement(name: str, comparison: _Comparison) -> Any:
-    """1 if the two values agree; else NaN, or an error if they are concrete."""
-    value, expected, tolerance, complaint = comparison
-    close = abs(value - expected) <= tolerance
-    if is_traced(close):
-        return namespace(close).where(close, 1.0, np.nan)
-    if not close:
-        raise Unsupported(
-            f"{complaint.format(f'{value:.6g}', f'{expected:.6g}')}. Change it, choose another "
-            f"model, or list {name} in `ignore` to accept the difference."
+def spectrum(source: Source, gravity_only: bool = False) -> PowerSpectrum:
+    """The spectrum for a model, a shipped model's name or a file.
+
+    It is `extended()`, since every host integrates beyond the trained range.
+    """
+    if isinstance(source, str) and source in (path.stem for path in SHIPPED.glob("*.npz")):
+        return _shipped(source, gravity_only)
+    pk = require_spectrum(load(source) if isinstance(source, str | os.PathLike) else source)
+    return (pk.gravity_only() if gravity_only else pk).extended()
+
+
+def require_total(pk: PowerSpectrum, host: str, advice: str = "") -> None:
+    """Raise ValueError for a spectrum of cold matter, which `host` would take for all matter."""
+    if pk.is_cold:
+        raise ValueError(
+            f"This is the spectrum of cold matter, without the neutrinos, but {host} would take it "
+            f'for that of all matter. Use a total spectrum, such as "mira-titan". {advice}'.strip()
         )
-    return 1.0
+
+
+def to_own_contrast(pk: PowerSpectrum, theta: Any) -> float:
+    """The factor that normalises a cold spectrum by the mean density of cold matter.
+
+    Boltzmann codes use that convention, but `mira-titan-cb` uses the mean density of all matter.
+    """
+    if not (pk.is_cold and pk.info.get("mean_density") == "total"):
+        return 1.0
+    return float(1 - pk.parameters.values(theta)["f_nu"]) ** -2
+
+
+def warn_of_extrapolation(pk: PowerSpectrum, k_max: float, z_max: float, units: str) -> None:
+    """Warn if a requested grid passes the trained range, taking a typical h for the units."""
+    to_mpc = {"1/Mpc": 1.0, "h/Mpc": TYPICAL_H}
+    if k_max * to_mpc[units] > pk.k_range[1] * to_mpc[pk.units] or z_max > pk.z_range[1]:
+        warnings.warn(
+            f"k up to {k_max:g} {units} and z up to {z_max:g} are asked of a model trained to "
+            f"{pk.k_range[1]:.3g} {pk.units} and z = {pk.z_range[1]:.3g}. Beyond those it follows "
+            "the shape of Halofit.",
+            stacklevel=2,
+        )
+
+
+# A chain that builds an adapter at each step must not read the file at each step.
+@cache
+def _shipped(name: str, gravity_only: bool) -> PowerSpectrum:
+    return spectrum(load(name), gravity_only)

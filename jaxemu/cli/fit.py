@@ -174,8 +174,7 @@ def _refuse_unused(kind: Kind, kinds: tuple[Kind, ...], options: dict[str, Any])
 
 def _refuse_unstated(unused: dict[str, Any], space: "Space", options: dict[str, Any]) -> None:
     """A spectrum holds w_0, w_a and the neutrinos at defaults, which the design must not deny."""
-    from jaxemu.cosmo.parameters import DEFAULTS
-    from jaxemu.cosmo.quantities import MEANINGS
+    from jaxemu.cosmo.quantities import DEFAULTS, MEANINGS
 
     stated = [options["names"].get(name, name) for name in (*space.names, *options["fixed"])]
     assumed = set(DEFAULTS) - set(map(MEANINGS.get, stated))

@@ -13,7 +13,10 @@ from jaxtyping import Array, ArrayLike, Float
 from numpy.polynomial import chebyshev
 
 from jaxemu._jax.precision import matmul
-from jaxemu.cosmo.parameters import LIMITS, Cosmology, Params, checked, for_each
+from jaxemu._jax.tracing import namespace
+from jaxemu.core.checks import guard
+from jaxemu.cosmo.parameters import Cosmology, Params, checked, for_each
+from jaxemu.cosmo.quantities import LIMITS
 from jaxemu.numerics.quadrature import gauss_legendre, newton, solve_without_pivoting
 
 HUBBLE_DISTANCE = 2997.92458  # c / (100 km/s/Mpc), in Mpc
@@ -152,13 +155,15 @@ def hubble_from_cmb(
     """
     named = {"omega_m": omega_m, "omega_b": omega_b, "w_0": w_0, "h": 0.7}
     h = for_each(_acoustic_hubble, Cosmology.of(named))
-    if not isinstance(h, jax.core.Tracer) and np.isnan(h).any():
-        row = np.isnan(h).argmax()
-        m, b, w = (x.flat[row] for x in np.broadcast_arrays(omega_m, omega_b, w_0))
-        raise ValueError(
+
+    def refusal(at: tuple[int, ...]) -> str:
+        m, b, w = (x[at] for x in np.broadcast_arrays(omega_m, omega_b, w_0))
+        return (
             f"No h below {LIMITS['h'].high} with positive dark energy gives the acoustic scale "
             f"{ACOUSTIC_SCALE} at omega_m = {m:g}, omega_b = {b:g}, w_0 = {w:g}; give h itself"
         )
+
+    guard(~namespace(h).isnan(h), refusal)  # a traced h without a solution is NaN already
     return h
 
 

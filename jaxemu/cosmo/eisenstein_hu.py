@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxemu.cosmo.parameters import T_CMB, Cosmology
+from jaxemu.cosmo.parameters import Cosmology
+from jaxemu.cosmo.quantities import T_CMB
 
 _THETA_SQUARED = (T_CMB / 2.7) ** 2
 

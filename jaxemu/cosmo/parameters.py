@@ -1,4 +1,4 @@
-"""The cosmological parameters: their names, defaults and physical limits."""
+"""`Cosmology`, and the checks and batching that all functions of a cosmology share."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
@@ -12,32 +12,11 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.tracing import is_traced
-from jaxemu.core.checks import as_floats
-from jaxemu.core.space import Range, Space
-from jaxemu.cosmo.names import unknown_cosmological_name
+from jaxemu.core.checks import as_floats, range_guard
+from jaxemu.core.space import Space
+from jaxemu.cosmo.quantities import DEFAULTS, LIMITS, unknown_cosmological_name
 
-T_CMB = 2.7255
-OMEGA_RADIATION = 4.1827e-5  # photons at T_CMB and 3.044 relativistic neutrino species
-
-DEFAULTS = {"w_0": -1.0, "w_a": 0.0, "omega_nu": 0.0}
-HINTS = {
-    "omega_m": "omega_m is a physical density: multiply Omega_m by h^2.",
-    "omega_b": "omega_b is a physical density: multiply Omega_b by h^2.",
-    "omega_nu": "omega_nu is a physical density: divide the sum of the masses by 93.14 eV.",
-    "h": "h is H0 divided by 100 km/s/Mpc.",
-    "A_s": "A_s is the amplitude itself, about 2e-9.",
-}
-LIMITS = {
-    "omega_m": Range(0.02, 0.8, hint=HINTS["omega_m"]),
-    "omega_b": Range(0.002, 0.045, hint=HINTS["omega_b"]),
-    "omega_nu": Range(0.0, 0.03, hint=HINTS["omega_nu"]),
-    "h": Range(0.2, 1.5, hint=HINTS["h"]),
-    "n_s": Range(0.5, 1.5),
-    "sigma_8": Range(0.1, 2.5),
-    "A_s": Range(1e-11, 1e-7, hint=HINTS["A_s"]),
-    "w_0": Range(-3.0, -0.1),
-    "w_a": Range(-8.0, 0.0, plus={"w_0": 1.0}),
-}
+OMEGA_RADIATION = 4.1827e-5  # photons at 2.7255 K and 3.044 relativistic neutrino species
 
 
 class Cosmology(eqx.Module):
@@ -61,12 +40,12 @@ class Cosmology(eqx.Module):
 
     @classmethod
     def of(cls, params: "Params", spectrum: bool = False) -> "Cosmology":
-        """Check named parameters; `spectrum` also asks for omega_b, n_s and an amplitude.
+        """Check named parameters. With `spectrum`, omega_b, n_s and an amplitude are required too.
 
-        Concrete values outside `LIMITS` raise ValueError. Traced ones turn their row into NaN.
+        A concrete value outside its limits raises ValueError. A traced one turns its row into NaN.
         """
         if isinstance(params, Cosmology):
-            _check_names([n for n in LIMITS if getattr(params, n) is not None], spectrum)
+            _check_names(params.named(), spectrum)
             return params
         if not isinstance(params, Mapping):
             raise ValueError(
@@ -77,14 +56,15 @@ class Cosmology(eqx.Module):
         named = {**DEFAULTS, **params}
         space = _space(tuple(name for name in LIMITS if name in named))
         theta = space.stack(named)
-        if isinstance(theta, jax.core.Tracer):
-            theta = theta * space.guard(theta)[..., None]
-        else:
-            theta = np.asarray(theta)
+        theta = theta * space.guard(theta)[..., None] if is_traced(theta) else np.asarray(theta)
         values = {name: theta[..., i] for i, name in enumerate(space.names)}
         share = (values.get("omega_b", 0.0) + values["omega_nu"]) / values["omega_m"]
-        factor = _guard("(omega_b + omega_nu) / omega_m", share, 0.0, 0.9)
+        factor = range_guard("(omega_b + omega_nu) / omega_m", share, (0.0, 0.9))
         return cls(**{name: value * factor for name, value in values.items()})
+
+    def named(self) -> dict[str, Any]:
+        """The parameters that are set, as a mapping that `of` accepts."""
+        return {name: value for name in LIMITS if (value := getattr(self, name)) is not None}
 
     @property
     def omega_de(self) -> Float[Array, "*batch"]:
@@ -103,14 +83,21 @@ def concrete(name: str, value: Any) -> np.ndarray:
 
 
 def floats(name: str, value: Any) -> Any:
-    """Traced input as a JAX array; the rest as NumPy, on which checks compile nothing."""
+    """Traced input as a JAX array, and other input as NumPy, so that checks compile nothing."""
     return as_floats(value, name) if is_traced(value) else concrete(name, value)
 
 
 def checked(name: str, value: Any, low: float, high: float) -> Any:
-    """`value` as floats; outside [low, high] it raises if concrete and is NaN if traced."""
+    """`value` as floats. Outside [low, high] it raises if concrete, and is NaN if traced."""
     value = floats(name, value)
-    return value * _guard(name, value, low, high)
+    return value * range_guard(name, value, (low, high))
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Raise ValueError unless the option `name` has one of its allowed values."""
+    if value not in list(choices):
+        allowed = " or ".join(f'"{choice}"' for choice in choices)
+        raise ValueError(f"{name} must be {allowed}; got {value!r}.")
 
 
 @partial(jax.jit, static_argnums=0, static_argnames="options")
@@ -118,8 +105,10 @@ def checked(name: str, value: Any, low: float, high: float) -> Any:
 def for_each(
     function: Callable[..., Any], cosmology: Any, *shared: Any, options: tuple[Any, ...] = ()
 ) -> Any:
-    """Jitted `function(one cosmology, *shared, *options)` over the parameters' leading axes."""
+    """Call `function(one cosmology, *shared, *options)` under jit, for each cosmology of a batch.
 
+    The parameters' leading axes broadcast, and come first in the result. `options` are static.
+    """
     leaves, structure = jax.tree.flatten(cosmology)
     columns = jnp.broadcast_arrays(*(jnp.asarray(leaf, float)[..., None] for leaf in leaves))
 
@@ -146,15 +135,3 @@ def _check_names(names: Collection[str], spectrum: bool) -> None:
         missing += [] if "sigma_8" in names or "A_s" in names else ["sigma_8 (or A_s)"]
     if missing:
         raise ValueError(f"Missing parameters: {', '.join(missing)}.")
-
-
-def _guard(name: str, value: Any, low: float, high: float) -> Any:
-    """1 inside the limits; outside, ValueError for a concrete value and NaN for a traced one."""
-    slack = 1e-6  # an edge stays inside after rounding to float32
-    inside = (value >= low - slack * abs(low)) & (value <= high + slack * abs(high))
-    if isinstance(value, jax.core.Tracer):
-        return jnp.where(inside, 1.0, jnp.nan)
-    if not inside.all():
-        bad = np.asarray(value)[~inside].flat[0]
-        raise ValueError(f"{name} = {bad:.7g} is outside the range [{low:g}, {high:g}].")
-    return 1.0

@@ -5,17 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxemu
-from jaxemu.adapters.class_settings import class_physics, with_standard_neutrinos
-from jaxemu.adapters.spectra import spectrum
-from jaxemu.adapters.translation import (
-    ASSUMED,
-    EQUAL_MASSES,
-    MASS_EXCESS_LIMIT,
-    Translator,
-    Unsupported,
-)
+from jaxemu.adapters.boltzmann_settings import class_physics, with_standard_neutrinos
+from jaxemu.adapters.translation import MASS_EXCESS_LIMIT, Translator, Unsupported, spectrum
 from jaxemu.cosmo import hubble_from_cmb
-from jaxemu.cosmo.power.parameters import MEANINGS
+from jaxemu.cosmo.quantities import ASSUMED, EQUAL_MASSES, MEANINGS
 
 NAMES = {name: name for name in (*MEANINGS, *ASSUMED)} | {"tau": None}
 
@@ -73,7 +66,7 @@ def test_the_usual_conventions_pass(camb, point):
 
 def test_two_names_for_one_thing_must_agree(camb, point):
     translator, A_s = Translator(camb, NAMES), float(camb.A_s(point))
-    translator.parameters(point | {"A_s": A_s, "H0": 68.0})
+    translator.parameters(point | {"A_s": A_s, "H0": 68.0, "ln10^10A_s": np.log(1e10 * A_s)})
     for name, value in {"A_s": 1.05 * A_s, "H0": 68.1}.items():
         with pytest.raises(Unsupported, match=f"{name} = .*, but .* gives"):
             translator.parameters(point | {name: value})

@@ -7,6 +7,7 @@ import jaxemu
 from jaxemu.cosmo import CambSimulator, Shear
 from jaxemu.cosmo.parameters import Cosmology
 from jaxemu.cosmo.power.parameters import PowerParameters
+from jaxemu.cosmo.quantities import RULES, TABLE, Quantities
 
 PARAMS = {"omega_m": 0.143, "omega_b": 0.0224, "h": 0.674, "n_s": 0.965, "sigma_8": 0.81}
 
@@ -79,3 +80,16 @@ def test_a_bin_counted_from_one_is_not_taken_for_its_neighbour(shear, name):
         message(lambda wanted: shear.data_vector([1, 2], nuisance=wanted), name),
     ):
         assert "count from 0 to 1" in text and "Did you mean" not in text
+
+
+@pytest.mark.parametrize("host", ["camb", "classy", "cosmosis", "ccl", "jax_cosmo", "spellings"])
+def test_no_name_in_the_table_stands_for_two_quantities(host):
+    names = [name for row in TABLE.values() for name in getattr(row, host).split()]
+    assert len(names) == len(set(names))
+
+
+def test_every_formula_in_the_table_agrees_with_the_others():
+    values = Quantities(PARAMS | {"A_s": 2.1e-9, "omega_nu": 0.001, "w_0": -0.9, "w_a": 0.1})
+    for result, needs, formula in RULES:
+        computed = formula(*(values[name] for name in needs))
+        np.testing.assert_allclose(computed, values[result], rtol=1e-12, err_msg=result)

@@ -11,37 +11,41 @@ from jaxtyping import Float
 from scipy.interpolate import CubicSpline
 
 from jaxemu.cosmo.background import hubble_from_cmb
-from jaxemu.cosmo.names import unknown_cosmological_name
-from jaxemu.cosmo.parameters import DEFAULTS, LIMITS, Cosmology, checked
-from jaxemu.cosmo.quantities import NEUTRINO_EV_PER_OMEGA
+from jaxemu.cosmo.parameters import Cosmology, checked, require_choice
+from jaxemu.cosmo.quantities import (
+    DEFAULTS,
+    FEEDBACK,
+    LIMITS,
+    NEUTRINO_EV_PER_OMEGA,
+    unknown_cosmological_name,
+)
 
-Spectrum = Float[np.ndarray, "nz nk"]
-
-PILOT_AMPLITUDE = 2e-9
-NAMES = (*LIMITS, "log10_T_agn")
-K_LIMITS = (5e-5, 200.0)  # inside CAMB's first wavenumber, and one that takes it minutes
+TRIAL_A_S = 2e-9  # rescaled to give the wanted sigma_8
+NAMES = (*LIMITS, FEEDBACK)
+K_LIMITS = (5e-5, 200.0)  # 1/Mpc; CAMB starts just below the first, and the last takes minutes
 MAX_REDSHIFTS = 255  # CAMB holds 256, and z = 0 is always among them
 FEEDBACK_LIMITS = (6.5, 9.5)
 MATTER = {"total": "delta_tot", "cold": "delta_nonu"}
 # Beyond this redshift CAMB's nonlinear models need the linear spectrum to this wavenumber.
-EARLY_Z, EARLY_K_MAX = 4.0, 20.0
+EARLY_Z = 4.0
+EARLY_K_MAX = 20.0
 
 _ONE_AT_A_TIME = threading.Lock()  # CAMB's Fortran has global state
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CambRecipe:
     """CAMB's settings for one family of spectra."""
 
-    gravity_only: str
+    gravity_only: str  # CAMB's name of the nonlinear model without feedback
     k_max: float
     k_per_logint: int
     T_cmb: float
 
 
 RECIPES = {
-    "halofit": Recipe("takahashi", k_max=10.0, k_per_logint=20, T_cmb=2.725),
-    "hmcode": Recipe("mead2020", k_max=35.0, k_per_logint=0, T_cmb=2.7255),
+    "halofit": CambRecipe("takahashi", k_max=10.0, k_per_logint=20, T_cmb=2.725),
+    "hmcode": CambRecipe("mead2020", k_max=35.0, k_per_logint=0, T_cmb=2.7255),
 }
 
 
@@ -73,9 +77,8 @@ class CambSimulator:
     fixed: Mapping[str, float | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, allowed in (("recipe", list(RECIPES)), ("matter", list(MATTER))):
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} is {getattr(self, name)!r}; choose from {allowed}.")
+        require_choice("recipe", self.recipe, RECIPES)
+        require_choice("matter", self.matter, MATTER)
         k, z = (np.array(axis, dtype=float, ndmin=1) for axis in (self.k, self.z))
         if k.ndim > 1 or not k.size or not np.all((k >= K_LIMITS[0]) & (k <= K_LIMITS[1])):
             raise ValueError(f"k must be a list of wavenumbers in {list(K_LIMITS)} /Mpc.")
@@ -87,14 +90,15 @@ class CambSimulator:
 
     def __call__(self, params: Mapping[str, float]) -> dict[str, np.ndarray]:
         values = self.complete(params)
-        free = {name: values[name] for name in ("sigma_8", "A_s", "log10_T_agn") if name in values}
+        free = {name: values[name] for name in ("sigma_8", "A_s", FEEDBACK) if name in values}
         return self.transfer(params).spectra(values["n_s"], **free)
 
     def transfer(self, params: Mapping[str, float]) -> "Transfer":
-        """Solve the Boltzmann equations, the slow step, once for any amplitude, tilt and AGN."""
+        """Solve the Boltzmann equations. This slow step serves any amplitude, tilt and feedback."""
         import camb
 
-        p, recipe = self.complete(params), RECIPES[self.recipe]
+        p = self.complete(params)
+        recipe = RECIPES[self.recipe]
         settings = camb.set_params(
             H0=100 * p["h"],
             ombh2=p["omega_b"],
@@ -122,7 +126,7 @@ class CambSimulator:
             return Transfer(self, camb.get_results(settings))
 
     def complete(self, params: Mapping[str, float]) -> dict[str, float]:
-        """All of one run's parameters; ValueError for a wrong name or an unphysical value."""
+        """One run's parameters with the defaults, or ValueError for a wrong name or value."""
         if twice := [name for name in params if name in self.fixed]:
             raise ValueError(f"{', '.join(twice)} cannot be both varied and fixed.")
         p: dict[str, Any] = {"h": "cmb", **DEFAULTS, **self.fixed, **params}
@@ -143,10 +147,10 @@ class CambSimulator:
                 raise ValueError(unknown_cosmological_name(name, NAMES))
             if np.ndim(value):
                 raise ValueError(f"{name} must be one number: a call is one run.")
-        if "log10_T_agn" in params:
+        if FEEDBACK in params:
             if self.recipe != "hmcode":
                 raise ValueError('Halofit has no feedback: log10_T_agn needs recipe="hmcode".')
-            checked("log10_T_agn", params["log10_T_agn"], *FEEDBACK_LIMITS)
+            checked(FEEDBACK, params[FEEDBACK], *FEEDBACK_LIMITS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,52 +164,49 @@ class Transfer:
         self,
         n_s: float,
         sigma_8: float | None = None,
-        A_s: float = PILOT_AMPLITUDE,
+        A_s: float = TRIAL_A_S,
         log10_T_agn: float | None = None,
     ) -> dict[str, np.ndarray]:
-        """What the simulator returns; sigma_8, if given, sets the amplitude."""
-        if log10_T_agn is not None:
-            self.simulator._check({"log10_T_agn": log10_T_agn})
-        with _ONE_AT_A_TIME:
-            return self._spectra(n_s, sigma_8, A_s, log10_T_agn)
-
-    def _spectra(
-        self, n_s: float, sigma_8: float | None, A_s: float, log10_T_agn: float | None
-    ) -> dict[str, np.ndarray]:
+        """The simulator's output for this tilt and feedback. sigma_8, if given, overrides A_s."""
         import camb
 
+        if log10_T_agn is not None:
+            self.simulator._check({FEEDBACK: log10_T_agn})
         results = self.results
-        results.power_spectra_from_transfer(camb.InitialPowerLaw(As=A_s, ns=n_s), silent=True)
-        if sigma_8 is not None:
-            A_s *= (sigma_8 / results.get_sigma8_0()) ** 2
+        with _ONE_AT_A_TIME:
             results.power_spectra_from_transfer(camb.InitialPowerLaw(As=A_s, ns=n_s), silent=True)
+            if sigma_8 is not None:
+                A_s *= (sigma_8 / results.get_sigma8_0()) ** 2
+                primordial = camb.InitialPowerLaw(As=A_s, ns=n_s)
+                results.power_spectra_from_transfer(primordial, silent=True)
 
-        model = results.Params.NonLinearModel
-        if log10_T_agn is None:
-            model.set_params(RECIPES[self.simulator.recipe].gravity_only)
-        else:
-            model.set_params("mead2020_feedback", HMCode_logT_AGN=log10_T_agn)
-        model.Min_kh_nonlinear = 1e-5  # the default leaves a step at 0.005 h/Mpc
-        results.Params.NonLinear = camb.model.NonLinear_pk
-        return {
-            "linear": self._on_grid(nonlinear=False),
-            "power": self._on_grid(nonlinear=True),
-            "k": self.simulator.k,
-            "z": self.simulator.z,
-            "A_s": np.asarray(A_s),
-            "sigma_8": np.asarray(results.get_sigma8_0()),
-            "h": np.asarray(results.Params.H0 / 100),
-        }
+            model = results.Params.NonLinearModel
+            if log10_T_agn is None:
+                model.set_params(RECIPES[self.simulator.recipe].gravity_only)
+            else:
+                model.set_params("mead2020_feedback", HMCode_logT_AGN=log10_T_agn)
+            model.Min_kh_nonlinear = 1e-5  # the default leaves a step at 0.005 h/Mpc
+            results.Params.NonLinear = camb.model.NonLinear_pk
+            return {
+                "linear": self._on_grid(nonlinear=False),
+                "power": self._on_grid(nonlinear=True),
+                "k": self.simulator.k,
+                "z": self.simulator.z,
+                "A_s": np.asarray(A_s),
+                "sigma_8": np.asarray(results.get_sigma8_0()),
+                "h": np.asarray(results.Params.H0 / 100),
+            }
 
-    def _on_grid(self, nonlinear: bool) -> Spectrum:
-        k, z, matter = self.simulator.k, self.simulator.z, MATTER[self.simulator.matter]
+    def _on_grid(self, nonlinear: bool) -> Float[np.ndarray, "nz nk"]:
+        matter = MATTER[self.simulator.matter]
         nodes, _, power = self.results.get_linear_matter_power_spectrum(
             matter, matter, hubble_units=False, k_hunit=False, nonlinear=nonlinear
         )
-        rows = np.searchsorted(_solved_redshifts(z), z)
-        return np.exp(CubicSpline(np.log(nodes), np.log(power[rows]), axis=1)(np.log(k)))
+        rows = np.searchsorted(_solved_redshifts(self.simulator.z), self.simulator.z)
+        spline = CubicSpline(np.log(nodes), np.log(power[rows]), axis=1)
+        return np.exp(spline(np.log(self.simulator.k)))
 
 
 def _solved_redshifts(z: np.ndarray) -> np.ndarray:
-    """Ascending, without repeats, and with z = 0, where sigma_8 is defined."""
+    """The redshifts in ascending order, without repeats, and with z = 0 for sigma_8."""
     return np.union1d(z, 0.0)

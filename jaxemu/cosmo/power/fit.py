@@ -14,7 +14,7 @@ from jaxemu.core.function import from_function
 from jaxemu.core.model import Model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.cosmo.approximate import Recipe, dimensionless_power
-from jaxemu.cosmo.parameters import LIMITS, Cosmology
+from jaxemu.cosmo.parameters import Cosmology, require_choice
 from jaxemu.cosmo.power.parameters import PowerParameters
 from jaxemu.cosmo.power.spectrum import PowerSpectrum, checked_grid
 from jaxemu.emulator.runs import checked_noise, checked_outputs
@@ -53,8 +53,7 @@ def fit_power(
         options: Those of `jaxemu.fit`.
     """
     theta, parameters = checked_design(space, theta), PowerParameters(space, fixed, names)
-    if matter not in ("total", "cold"):
-        raise ValueError(f'matter must be "total" or "cold"; got {matter!r}.')
+    require_choice("matter", matter, ("total", "cold"))
     k, z = (np.atleast_1d(as_floats(axis, name)) for axis, name in ((k, "k"), (z, "z")))
     order: Any = (..., *np.ix_(np.argsort(z.ravel()), np.argsort(k.ravel())))
     k, z = checked_grid(np.sort(k), np.sort(z), units)
@@ -127,7 +126,7 @@ def _has_physics(parameters: PowerParameters, theta: np.ndarray) -> bool:
     try:
         with jax.enable_x64():
             cosmology = parameters.cosmology(np.r_[theta, space.corners()])
-            Cosmology.of({n: v for n in LIMITS if (v := getattr(cosmology, n)) is not None}, True)
+            Cosmology.of(cosmology.named(), spectrum=True)
     except ValueError as error:
         warnings.warn(
             f"Fitting without the physics baseline, which usually helps. {error} "

@@ -17,12 +17,11 @@ from jaxemu.cosmo.parameters import Cosmology
 from jaxemu.cosmo.power.function import PowerFunction, Request
 from jaxemu.cosmo.power.parameters import PowerParameters
 from jaxemu.cosmo.power.terms import UNITS, Factor, Term
+from jaxemu.cosmo.quantities import FEEDBACK
 from jaxemu.emulator.alignment import Axis
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.surface import Surface
 from jaxemu.numerics.spline import Spline
-
-FEEDBACK = "log10_T_agn"
 
 
 class BaryonFactor(PowerFunction, kind="baryon-factor"):
