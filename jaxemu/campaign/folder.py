@@ -21,8 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.core.atomic import atomic_write
-from jaxemu.core.rescue import save_or_rescue
+from jaxemu.core.atomic import atomic_write, save_or_rescue
 from jaxemu.tables.binary import naming_failures
 
 Output = np.ndarray | dict[str, np.ndarray]

@@ -21,7 +21,7 @@ from jaxemu.campaign.folder import Output, Task
 from jaxemu.campaign.processes import ProcessGroup, describe_exit, describe_timeout
 from jaxemu.campaign.task import Keep, Simulator, pack
 from jaxemu.campaign.worker import INTERRUPTED
-from jaxemu.core.termination import orderly_termination
+from jaxemu.core.atomic import orderly_termination
 
 _GRACE_SECONDS = 2
 _START = "import sys; sys.path[:] = sys.argv[1:]; import jaxemu.campaign.worker as w; w.main()"

@@ -67,7 +67,7 @@ def check_output(path: Path, overwrite: bool) -> None:
 
 def save_model(model: "Fitted", out: Path, overwrite: bool) -> None:
     """Save a finished fit; if `out` cannot take it after all, the error says where it is."""
-    from jaxemu.core.rescue import save_or_rescue
+    from jaxemu.core.atomic import save_or_rescue
 
     def save(path: Path) -> None:
         if path.exists() and not overwrite:

@@ -13,7 +13,7 @@ from jaxemu.cli.selection import Selection
 from jaxemu.cosmo.power.spectrum import PowerSpectrum
 from jaxemu.tables.ranges import Ranges
 from jaxemu.tables.read import listing
-from jaxemu.tables.text_cells import number
+from jaxemu.tables.text import parse_number
 
 
 def read_test_set(
@@ -78,7 +78,9 @@ def _outputs(data: Data, patterns: list[str], trained: list[str]) -> list[str]:
     if len(trained) < 2 or len(chosen) < 2:
         return chosen
     # Names that are numbers, as in "run,0.1,0.2", are a grid.
-    ours, theirs = (np.array([*map(number, names)], dtype=float) for names in (trained, chosen))
+    ours, theirs = (
+        np.array([*map(parse_number, names)], dtype=float) for names in (trained, chosen)
+    )
     are_grids = np.isfinite(ours).all() and np.isfinite(theirs).all()
     if differing_run([ours, theirs]) is not None if are_grids else not patterns:
         advice = "Put all runs on one grid" if are_grids else "Name those that match with --output"

@@ -287,7 +287,7 @@ def _unnamed_numbers(table: Table, count: int, parameters: Sequence[str]) -> str
         columns = {_called(""): values[:, 0]} if values.ndim == 2 else {}
     else:
         names = [name for name in table.others(parameters) if len(table.shape(name)) == 1]
-        whole = [name for name in names if _could_count(table.glimpse(name), count)]
+        whole = [name for name in names if _could_count(table.preview(name), count)]
         columns = {_called(name): table[name] for name in whole}
     for name, column in columns.items():
         counted = column - column.min(initial=1)

@@ -50,7 +50,7 @@ def predict(
 
     from jaxemu.cli.evaluation import Points, at_each_row, at_one_point, target_of
     from jaxemu.loading import load
-    from jaxemu.tables.write import csv_lines, write_blocks, writer_for
+    from jaxemu.tables.write import BlockTable, write_blocks, writer_for
 
     if out is not None:
         writer_for(out)
@@ -66,7 +66,7 @@ def predict(
         axes = {} if table is None else target.axes
         headings = {} if table is None else target.headings
         if out is None:
-            sys.stdout.writelines(csv_lines(blocks, axes, headings))
+            sys.stdout.writelines(BlockTable(blocks, axes, headings).text(","))
         else:
             write_blocks(out, blocks, axes, headings)
             say(f"Wrote {out}.")

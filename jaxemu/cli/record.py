@@ -61,5 +61,5 @@ def _unused(data: "Data", ranges: "Ranges", outputs: Sequence[str]) -> dict[str,
         return {}
     rows = design.shape(ranges.space.names[0])
     others = design.others([*ranges.space.names, *ranges.fixed, *outputs])
-    columns = {name: design.glimpse(name) for name in others if design.shape(name) == rows}
+    columns = {name: design.preview(name) for name in others if design.shape(name) == rows}
     return {name: c[0] if (c == c[0]).all() else None for name, c in columns.items()}

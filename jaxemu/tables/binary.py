@@ -13,6 +13,8 @@ import numpy as np
 
 
 class Entry(NamedTuple):
+    """An array in a file. `load` reads it."""
+
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -41,6 +43,7 @@ def entries(path: Path) -> list[Entry] | None:
 
 @contextmanager
 def naming_failures(path: Path) -> Iterator[None]:
+    """Turn any failure to read a file into a ValueError that names it."""
     try:
         yield
     except Exception as error:  # on damaged bytes, these libraries raise errors of every type
@@ -48,6 +51,7 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 
 def _fields(entry: Entry) -> Iterator[Entry]:
+    """One entry for each field of a structured array, or else the entry itself."""
     if entry.dtype.names is None:
         yield entry
     for name in entry.dtype.names or ():
@@ -56,7 +60,8 @@ def _fields(entry: Entry) -> Iterator[Entry]:
         yield Entry(name, entry.shape + dtype.shape, dtype.base, load, remarks=entry.remarks)
 
 
-def _held(name: str, values: Any, unit: Any, remarks: str) -> Entry:
+def _loaded(name: str, values: Any, unit: Any, remarks: str) -> Entry:
+    """An entry for values that are already in memory. Masked ones become NaN."""
     array: np.ndarray = np.ma.asarray(values)
     if np.ma.is_masked(array) and array.dtype.kind in "fiu":
         array = np.ma.filled(array.astype(float), np.nan)
@@ -135,10 +140,10 @@ def _fits(path: Path) -> Iterator[Entry]:
                     remarks = "".join(_as_lines({key: value}) for key, value in cards)
                     if isinstance(hdu, fits.BinTableHDU | fits.TableHDU):
                         for column in hdu.columns:
-                            yield _held(column.name, _masked(hdu, column), column.unit, remarks)
+                            yield _loaded(column.name, _masked(hdu, column), column.unit, remarks)
                     elif hdu.data is not None:
                         name = "" if hdu.name == "PRIMARY" else hdu.name
-                        yield _held(name, hdu.data, hdu.header.get("BUNIT"), remarks)
+                        yield _loaded(name, hdu.data, hdu.header.get("BUNIT"), remarks)
         except UserWarning as warning:
             raise ValueError(warning) from None
 
@@ -167,4 +172,4 @@ def _ecsv(path: Path) -> Iterator[Entry]:
         table = Table.read(path.read_text("utf-8-sig").splitlines(), format="ascii.ecsv")
     for name, column in table.columns.items():
         remarks = _as_lines({name: column.info.description, **table.meta})
-        yield _held(name, column, column.info.unit, remarks)
+        yield _loaded(name, column, column.info.unit, remarks)

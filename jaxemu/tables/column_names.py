@@ -39,12 +39,12 @@ _UNIT_REST = re.compile(r"(littleh|none|dimensionless|[hsmK\d\W])*")
 
 
 def label_rank(name: str) -> int | None:
-    """How surely the name is that of the runs' labels, with 0 the surest; None if it is not."""
+    """How likely a column of this name is to label the runs: 0 is surest, and None is never."""
     return next((rank for rank, form in enumerate(_LABELS) if form.fullmatch(name.strip())), None)
 
 
 def is_coordinate(name: str) -> bool:
-    return bool(_COORDINATE.fullmatch(_own(name))) and not is_error(name)
+    return bool(_COORDINATE.fullmatch(_bare(name))) and not is_error(name)
 
 
 def is_coordinate_symbol(name: str) -> bool:
@@ -53,20 +53,20 @@ def is_coordinate_symbol(name: str) -> bool:
 
 
 def is_wavenumber(name: str) -> bool:
-    return bool(_WAVENUMBER.fullmatch(_own(name))) and not is_error(name)
+    return bool(_WAVENUMBER.fullmatch(_bare(name))) and not is_error(name)
 
 
 def is_redshift(name: str) -> bool:
-    return bool(_REDSHIFT.fullmatch(_own(name)))
+    return bool(_REDSHIFT.fullmatch(_bare(name)))
 
 
 def is_error(name: str) -> bool:
-    return bool(_ERROR.search(_own(name)))
+    return bool(_ERROR.search(_bare(name)))
 
 
 def stem(name: str) -> str:
-    """The first letters, which P_lin shares with P_nl, and y1 with y2."""
-    return re.split(r"[^a-z]", _own(name))[0]
+    """A name's leading letters, which P_lin shares with P_nl, and y1 with y2."""
+    return re.split(r"[^a-z]", _bare(name))[0]
 
 
 def name_and_unit(label: str) -> tuple[str, str]:
@@ -85,7 +85,7 @@ def are_units(cells: list[str]) -> bool:
     return any(sure) and all(possible)
 
 
-def _own(name: str) -> str:
+def _bare(name: str) -> str:
     """The name in lower case, without its unit or the HDF5 group that holds it."""
     bare = name_and_unit(name)[0].casefold()
     return re.sub(r"^.*/(?!h$|h?[^a-z]*mpc)", "", bare)

@@ -21,6 +21,8 @@ _OPTIONS = {"transform": (str, int, float), "plus": (dict,), "unit": (str,), "hi
 
 
 class Ranges(NamedTuple):
+    """The parameters that vary, and the values of those that do not."""
+
     space: Space
     fixed: dict[str, float | str]
 

@@ -6,13 +6,14 @@ The format is told from the content, not from the file's name.
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.core.checks import respelt
 from jaxemu.tables.binary import Entry, entries, naming_failures
 from jaxemu.tables.column_names import label_rank
 from jaxemu.tables.text import TextColumns
@@ -31,16 +32,11 @@ class Table:
     def __init__(self, path: str | os.PathLike[str], expected: Sequence[str] = ()) -> None:
         self.path = Path(path)
         if not self.path.is_file():
-            raise ValueError(
-                f"No file {path}." if not self.path.exists() else f"{path} is a folder."
-            )
+            raise ValueError(f"{path} is a folder." if self.path.exists() else f"No file {path}.")
         self._text: TextColumns | None = None
         self.listed: list[str] = []  # the file's own list of parameter names
         found = entries(self.path)
-        if found is None:
-            found = self._text_entries(expected)
-        else:
-            found = self._matrix_columns(found) + found
+        found = self._text_entries(expected) if found is None else self._with_matrix_columns(found)
         self._entries = found
         self._places: defaultdict[str, list[int]] = defaultdict(list)
         for place, entry in enumerate(found):
@@ -76,28 +72,34 @@ class Table:
         ]
 
     def words(self, name: str) -> list[str]:
-        """One of the `word_columns`."""
+        """The cells of one of the `word_columns`."""
         if self._text is not None:
             return self._text.words(self._place(name))
         with naming_failures(self.path):
             cells = np.ravel(self._entries[self._place(name)].load()).tolist()
         return [(os.fsdecode(c) if isinstance(c, bytes) else str(c)).strip() for c in cells]
 
-    def glimpse(self, name: str) -> Float[np.ndarray, " some"]:
+    def preview(self, name: str) -> Float[np.ndarray, " some"]:
         """A column's values, with NaN for other cells. Of a long text file, only the first ones."""
         if self._text is None:
             return self[name].ravel()
-        return self._text.glimpse(self._place(name))
+        return self._text.preview(self._place(name))
+
+    def contradicts(self, name: str, value: Any) -> bool:
+        """Whether the table has this column, with any other number than `value`."""
+        is_comparable = name in self and isinstance(value, int | float)
+        return is_comparable and not np.allclose(self[name], value, rtol=1e-6, atol=0)
 
     def unit(self, name: str) -> str:
         """The unit that the header or the metadata give apart from the name, if any."""
         return self._entries[self._place(name)].unit
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """An array's shape. It is (-1,) for a column of text, whose rows are not counted."""
         return self._entries[self._place(name)].shape
 
     def __contains__(self, name: str) -> bool:
-        return bool(self._alike(name))
+        return bool(self._matches(name))
 
     def __getitem__(self, name: str) -> np.ndarray:
         entry = self._entries[self._place(name)]
@@ -134,7 +136,7 @@ class Table:
         return np.stack(self.columns(names), axis=1)
 
     def labels(self, parameters: Sequence[str]) -> list[str]:
-        """The columns whose names say that they number or name the runs, the surest first."""
+        """The columns whose names say that they number or name the runs, the likeliest first."""
         names = [*self._apart_from(parameters), *self.word_columns]
         ranks = {name: rank for name in names if (rank := label_rank(name)) is not None}
         columns = [name for name in ranks if len(self.shape(name)) == 1]
@@ -146,15 +148,16 @@ class Table:
         return [name for name in names if label_rank(name) is None]
 
     def _apart_from(self, names: Sequence[str]) -> list[str]:
-        taken = {self._entries[place].name for name in names for place in self._alike(name)}
+        taken = {self._entries[place].name for name in names for place in self._matches(name)}
         return [name for name in self.names if name not in taken]
 
-    def _alike(self, name: str) -> list[int]:
+    def _matches(self, name: str) -> list[int]:
+        """The indices of the entries that have this name, in any letter case."""
         places = self._places.get(_key(name), [])
-        return [place for place in places if not _are_rivals(name, self._entries[place].name)]
+        return [i for i in places if not _are_different_densities(name, self._entries[i].name)]
 
     def _place(self, name: str) -> int:
-        alike = self._alike(name)
+        alike = self._matches(name)
         places = [i for i in alike if self._entries[i].name == name] or alike
         if not places:
             raise ValueError(self._missing(name))
@@ -163,6 +166,8 @@ class Table:
         return places[0]
 
     def _missing(self, name: str) -> str:
+        from jaxemu.core.checks import respelt  # it imports JAX, which would slow every worker
+
         if self.is_unnamed:
             return f"{self.path} has no header that names its columns, and {name} is needed."
         known = [entry.name for entry in self._entries]
@@ -175,21 +180,22 @@ class Table:
         text = self._text = TextColumns(self.path, expected)
         header = text.header
         if header.names is None:
-            return [Entry("", (), np.dtype(float), lambda: _vector(text.read(range(header.width))))]
+            return [Entry("", (), np.dtype(float), text.matrix)]
         units = header.units or [""] * header.width
         kinds = [np.dtype(float if text.is_numeric(i) else str) for i in range(header.width)]
         return [
-            Entry(name, (-1,), kinds[i], _reader(text, i), units[i])
+            Entry(name, (-1,), kinds[i], partial(text.column, i), units[i])
             for i, name in enumerate(header.names)
         ]
 
-    def _matrix_columns(self, found: list[Entry]) -> list[Entry]:
+    def _with_matrix_columns(self, found: list[Entry]) -> list[Entry]:
+        """Put a column for each listed name before the arrays, if the file has such a matrix."""
         by_name = {entry.name.casefold(): entry for entry in found}
         names = next((by_name[key] for key in _NAME_LISTS if key in by_name), None)
         keys = (key + suffix for suffix in ("", "_train") for key in _MATRICES)
         matrix = next((by_name[key] for key in keys if key in by_name), None)
         if names is None or matrix is None or len(matrix.shape) != 2:
-            return []
+            return found
         if matrix.shape[1:] != names.shape:
             raise ValueError(
                 f"{self.path}: {matrix.name} has shape {matrix.shape}, not one column for each "
@@ -201,7 +207,7 @@ class Table:
         return [
             Entry(name, matrix.shape[:1], matrix.dtype, column.view)
             for name, column in zip(self.listed, values.T, strict=True)
-        ]
+        ] + found
 
 
 def read_design(path: str | os.PathLike[str], names: Sequence[str]) -> Float[np.ndarray, "n d"]:
@@ -223,6 +229,7 @@ def read_output(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarr
 
 
 def listing(names: Sequence[str], most: int = 20) -> str:
+    """Names for a message, cut short after the first `most`."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
@@ -230,15 +237,6 @@ def _key(name: str) -> str:
     return name.strip().casefold()
 
 
-def _are_rivals(one: str, other: str) -> bool:
+def _are_different_densities(one: str, other: str) -> bool:
     """Letter case is ignored, except that Omega_x and omega_x are different quantities."""
     return {one[:5], other[:5]} == {"Omega", "omega"}
-
-
-def _reader(text: TextColumns, place: int) -> Callable[[], np.ndarray]:
-    return lambda: text.read([place])[:, 0]
-
-
-def _vector(matrix: np.ndarray) -> np.ndarray:
-    """One row or one column of text is a vector."""
-    return matrix.ravel() if 1 in matrix.shape else matrix

@@ -113,7 +113,7 @@ def test_a_result_outlives_a_full_disk(space, theta, tmp_path, monkeypatch, work
         write(arrays, path)
 
     simulate = logging_simulator(tmp_path / "log")
-    monkeypatch.setattr("jaxemu.core.rescue.SPARE_PLACES", (tmp_path / "absent", tmp_path))
+    monkeypatch.setattr("jaxemu.core.atomic.SPARE_PLACES", (tmp_path / "absent", tmp_path))
     with monkeypatch.context() as full, pytest.raises(OSError, match="No space left") as raised:
         full.setattr(folder, "_save", save)
         campaign.run(simulate, space, theta, tmp_path, workers=workers)

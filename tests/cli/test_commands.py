@@ -90,7 +90,7 @@ def test_predict_at_one_point(model):
 
 
 def test_predict_streams_a_table(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxemu.cli.evaluation._CHECKED_ROWS", 12)
+    monkeypatch.setattr("jaxemu.cli.evaluation.CHECKED_ROWS", 12)
     points = {"id": np.arange(24) + 5, "B": model.theta[:, 1], NAMES[0]: model.theta[:, 0]}
     write_table(tmp_path / "points.txt", points)
     command(f"predict model.npz --table {tmp_path}/points.txt -o {tmp_path}/y.h5")
@@ -256,7 +256,7 @@ def test_a_finished_fit_outlives_an_output_that_cannot_be_written(
         return model
 
     monkeypatch.setattr("jaxemu.fitting.fit.fit", fit)
-    monkeypatch.setattr("jaxemu.core.rescue.SPARE_PLACES", (tmp_path,))
+    monkeypatch.setattr("jaxemu.core.atomic.SPARE_PLACES", (tmp_path,))
     spare = re.search("kept as (.*):", command(f"fit runs -o {out}", status=1).err)[1]
     np.testing.assert_array_equal(jaxemu.load(spare)(model.theta), model(model.theta))
     assert obstacle.read_text() == "not ours"

@@ -47,7 +47,7 @@ WRITER = """
 import os, signal, time
 from pathlib import Path
 from jaxemu.core.atomic import atomic_write
-from jaxemu.core.rescue import save_or_rescue
+from jaxemu.core.atomic import save_or_rescue
 
 def save(path):
     with atomic_write(path) as file:

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from jaxemu.core.rescue import save_or_rescue
+from jaxemu.core.atomic import save_or_rescue
 
 
 def test_ctrl_c_waits_for_the_save(tmp_path):
@@ -27,7 +27,7 @@ def test_a_result_that_fits_nowhere_says_so_and_leaves_nothing(tmp_path, monkeyp
     def save(path):
         raise OSError("quota exceeded")
 
-    monkeypatch.setattr("jaxemu.core.rescue.SPARE_PLACES", (tmp_path,))
+    monkeypatch.setattr("jaxemu.core.atomic.SPARE_PLACES", (tmp_path,))
     with pytest.raises(OSError, match=r"file cannot be written: quota exceeded\. The temporary"):
         save_or_rescue(save, tmp_path / "file")
     assert not list(tmp_path.iterdir())
