@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from jaxemu.campaign.command import Command
-from jaxemu.campaign.folder import Output, Task
+from jaxemu.campaign.folder import Outcome, Task
 from jaxemu.campaign.local import run_apart
-from jaxemu.campaign.task import Keep, Simulator, attempt, pack
+from jaxemu.campaign.worker import Keep, Simulator, attempt, pack
 
 
 def run_on_dask(
@@ -53,7 +53,7 @@ def run_on_dask(
                     stack.callback(_fetch, future, waiting, keep)
 
 
-def _attempt_packed(task: Task, packed: bytes, timeout: float | None) -> Output | str:
+def _attempt_packed(task: Task, packed: bytes, timeout: float | None) -> Outcome:
     return attempt(pickle.loads(packed), task, timeout)
 
 

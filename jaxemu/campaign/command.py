@@ -1,5 +1,11 @@
-"""A simulator that is a program, started from a template."""
+"""A simulator that is a program, started from a template, and the files that it leaves.
 
+A program may survive its driver, on another node for instance, and a job may be submitted twice.
+So no two attempts at a run write to the same place. The first has the run's folder in `work/`, and
+later ones have `attempt-2`, `attempt-3` and so on inside it. The script in `jobs.py` does the same.
+"""
+
+import itertools
 import json
 import math
 import re
@@ -15,17 +21,23 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.campaign.attempts import LOG, STATUS, STDOUT, claim_place, last_words, outcome
 from jaxemu.campaign.fingerprint import Fingerprint, digest, file_digest
-from jaxemu.campaign.folder import SAME_VALUE, Output, Task
-from jaxemu.campaign.processes import ProcessGroup, describe_timeout
+from jaxemu.campaign.folder import SAME_VALUE, Outcome, Task
+from jaxemu.campaign.processes import ProcessGroup, describe_exit, describe_timeout
 from jaxemu.core.atomic import atomic_write
+from jaxemu.tables.read import read_output
 
 if TYPE_CHECKING:
     from jaxemu.core.space import Space
 
 PARAMS = "params.json"
+LOG = "log.txt"
+STDOUT = "stdout.txt"
+STATUS = "status"
+OUTDATED = "outdated"  # marks an attempt by a simulator that has since been replaced
+LATER = "attempt-"
 
+_TAIL_BYTES = 2000
 _BUILT_IN = ("run", "output", "params", "work")
 _SHELL_SYNTAX = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _MARK = "\0"
@@ -35,6 +47,8 @@ _SYSTEM = (Path("/bin"), Path("/usr/bin"), Path(sys.executable).parent)
 
 
 class _Field(NamedTuple):
+    """One `{name:style}` in a template."""
+
     name: str
     style: str
     in_word: bool = False  # as in run_{a:.2f}.txt, where it may be only a label
@@ -56,7 +70,8 @@ class Command:
     def __init__(
         self, template: str, names: Sequence[str], fixed: Mapping[str, float | str] | None = None
     ) -> None:
-        self.directory, self._fixed = Path.cwd(), dict(fixed or {})
+        self.directory = Path.cwd()
+        self._fixed = dict(fixed or {})
         self._fields: list[_Field] = []
         known = "|".join(map(re.escape, [*names, *self._fixed, *_BUILT_IN]))
         pattern = re.compile(r"\{\{|\}\}|\{(" + known + r")(?::([^{}]*))?\}|\{[^{}]*\}")
@@ -64,7 +79,7 @@ class Command:
             self._arguments = shlex.split(pattern.sub(self._mark, template))
         except ValueError as error:
             raise ValueError(f"Cannot use the command {template!r}: {error}.") from None
-        used = {field.name for field in self._fields}
+        used = self._used = {field.name for field in self._fields}
         self._prints = "output" not in used - {*names, *self._fixed}
         if not self._arguments:
             raise ValueError("The command is empty.")
@@ -78,7 +93,7 @@ class Command:
                 f"The command never receives {', '.join(sorted(unused))}. "
                 "Add each as {name}, or pass {params}, a JSON file with all of them."
             )
-        self.arguments(Task(0, dict.fromkeys(names, 0.0), Path()), Path())
+        self.arguments(Task(0, dict.fromkeys(names, 0.0), Path()), Path())  # checks the formats
         for name, value in self._fixed.items():
             if not isinstance(value, str) and not _same(self._read_back(name, value), value):
                 raise ValueError(
@@ -87,6 +102,7 @@ class Command:
                 )
 
     def _mark(self, match: re.Match[str]) -> str:
+        """Note a field, and leave a mark in its place that survives the split into arguments."""
         if match[0] in ("{{", "}}"):
             return match[0][0]
         if match[1] is None:
@@ -131,14 +147,16 @@ class Command:
             ) from None
 
     def _read_back(self, name: str, value: float) -> float:
-        """The one value that the program gets. A field inside a word counts only if alone."""
-        used = {field.name for field in self._fields}
+        """The value that the program receives after rounding, which must be the same in each field.
+
+        A rounded field inside a word is taken for a label, unless the program has no other.
+        """
         own = [field for field in self._fields if field.name == name]
         exact = [_Field(name, "")]
         fields = [field for field in own if not field.in_word or not field.style]
-        fields += exact if "params" in used else []
+        fields += exact if "params" in self._used else []
         if not fields:  # with {run}, the program may look the value up by itself
-            fields = own + (exact if "run" in used or not own else [])
+            fields = own + (exact if "run" in self._used or not own else [])
         first, *others = (field.read_back(value) for field in fields)
         for other in others:
             if not _same(other, first):
@@ -164,9 +182,10 @@ class Command:
     def printed_file(self, task: Task, place: Path) -> Path:
         return place / "output.txt" if self._prints else task.work / STDOUT
 
-    def execute(self, task: Task, timeout: float | None) -> Output | str:
+    def execute(self, task: Task, timeout: float | None) -> Outcome:
+        """Make one attempt at the run, and wait for it."""
         self.write_params(task)
-        place = claim_place(task.work)
+        place = _claim_place(task.work)
         printed = self.printed_file(task, place)
         with printed.open("wb") as stdout, (task.work / LOG).open("wb") as stderr:
             group = ProcessGroup(
@@ -180,19 +199,92 @@ class Command:
             status = group.program.wait(timeout)
         except subprocess.TimeoutExpired:
             group.terminate()
-            return f"{last_words(task.work)}\n{describe_timeout(timeout)}".strip()
+            return f"{_log_tail(task.work)}\n{describe_timeout(timeout)}".strip()
         except BaseException:
             group.terminate()
             raise
         if status == 0:
             group.release()
-            # As a job does, so that a resume finds the output if the driver has gone.
+            # With the status on disk, a resume finds the output even if the driver has died.
             with suppress(OSError), atomic_write(place / STATUS) as file:
                 file.write(b"0\n")
         else:
             group.kill()
-        return outcome(task.work, place, status)
+        return _outcome(task.work, place, status)
 
 
 def _same(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=SAME_VALUE)
+
+
+def _claim_place(work: Path) -> Path:
+    """A folder for a new attempt's output and exit status, which no other has had."""
+    with suppress(FileExistsError):
+        (work / LOG).touch(exist_ok=False)
+        return work
+    for number in itertools.count(2):
+        with suppress(FileExistsError):
+            (work / f"{LATER}{number}").mkdir()
+            break
+    return work / f"{LATER}{number}"
+
+
+def _places(work: Path) -> list[Path]:
+    """The folders of the attempts so far, the newest first."""
+    numbers = (place.name.removeprefix(LATER) for place in work.glob(f"{LATER}*/"))
+    later = sorted((int(number) for number in numbers if number.isdecimal()), reverse=True)
+    return [*(work / f"{LATER}{number}" for number in later), work]
+
+
+def outdate_attempts(work: Path) -> None:
+    """Mark the attempts so far, even one that is still running, so that none is ever used."""
+    if (work / LOG).exists():
+        for place in _places(work):
+            (place / OUTDATED).touch()
+
+
+def forget_attempts(work: Path) -> None:
+    """Remove the exit statuses, so that the outputs are not taken in again."""
+    for place in _places(work):
+        (place / STATUS).unlink(missing_ok=True)
+
+
+def ended_outcome(work: Path) -> Outcome | None:
+    """The outcome of a successful attempt, or else of the newest. None if that has not ended."""
+    statuses = {place: _status(place) for place in _places(work)}
+    newest = next(iter(statuses))
+    place = next((place for place, status in statuses.items() if status == 0), newest)
+    status = statuses[place]
+    return None if status is None else _outcome(work, place, status)
+
+
+def _outcome(work: Path, place: Path, status: int) -> Outcome:
+    """What an attempt that has ended left in its place, or the text of its error."""
+    if status != 0:
+        said = _log_tail(work)
+        last = said.rpartition("\n")[2]
+        return f"{said}\nThe command {describe_exit(status)}{': ' if last else '.'}{last}".strip()
+    files = [file for file in place.glob("output*") if file.is_file()]
+    if len(files) != 1:
+        return f"The command must write one file at {{output}}; it wrote {len(files)} in {place}."
+    try:
+        return read_output(files[0])
+    except ValueError as error:
+        return str(error)
+
+
+def _log_tail(work: Path) -> str:
+    """The end of the program's error messages, or else of what it printed."""
+    for log in (work / LOG, work / STDOUT):
+        with suppress(FileNotFoundError), log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+            if text := file.read().decode(errors="replace").strip():
+                return text
+    return ""
+
+
+def _status(place: Path) -> int | None:
+    try:
+        return None if (place / OUTDATED).exists() else int((place / STATUS).read_text())
+    except (FileNotFoundError, NotADirectoryError):
+        return None

@@ -12,16 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.campaign.attempts import forget_attempts
 from jaxemu.campaign.cluster import run_on_dask
-from jaxemu.campaign.command import Command
+from jaxemu.campaign.command import Command, forget_attempts
 from jaxemu.campaign.fingerprint import VALUE, function_fingerprint
-from jaxemu.campaign.folder import Folder, Output, Task
+from jaxemu.campaign.folder import Folder, Outcome, Task, sole_driver
 from jaxemu.campaign.jobs import outdate, take_in_ended_jobs, write_scripts
 from jaxemu.campaign.local import available_cores, run_locally
-from jaxemu.campaign.lock import sole_driver
 from jaxemu.campaign.results import Results, collect
-from jaxemu.campaign.task import Keep, Simulator, attempt
+from jaxemu.campaign.worker import Keep, Simulator, attempt
 from jaxemu.core.progress import progress as progress_bar
 
 if TYPE_CHECKING:  # workers import this package, and should not wait for JAX
@@ -130,6 +128,7 @@ class Execution:
         return self.workers == 0 and not isinstance(self.simulator, Command)
 
     def dispatch(self, tasks: list[Task], keep: Keep) -> None:
+        """Do the runs, and pass each outcome to `keep` as its run ends."""
         timeout = None if self.timeout is None else float(self.timeout)
         if self.workers == 0 or not tasks:
             for task in tasks:
@@ -154,7 +153,7 @@ class OpenCampaign(NamedTuple):
         unwritten: list[OSError] = []
         with progress_bar("Running", len(self.tasks), progress) as advance:
 
-            def keep(task: Task, outcome: Output | str) -> None:
+            def keep(task: Task, outcome: Outcome) -> None:
                 try:
                     self.folder.record(task.run, outcome)
                 except OSError as error:
@@ -169,10 +168,10 @@ class OpenCampaign(NamedTuple):
                 if len(unwritten) > 1:  # each names the place of a rescued result
                     raise OSError(" ".join(map(str, unwritten)))
                 if self.tasks and execution.calls_function_here:
-                    self._overlook_state(execution.simulator)
+                    self._ignore_state(execution.simulator)
 
-    def _overlook_state(self, function: Simulator) -> None:
-        """A value that the function itself alters is a cache or a counter, and no setting."""
+    def _ignore_state(self, function: Simulator) -> None:
+        """Stop comparing values that the function itself alters: they are caches or counters."""
         now = function_fingerprint(function)
         self.folder.record_simulator(
             {
@@ -199,33 +198,33 @@ def open_campaign(
         folder.require_same_design(space.names, rows)
         take_in_ended_jobs(folder)
         is_first = not folder.simulator()
-        _adopt(simulator, folder, accept_change)
+        _record_simulator(simulator, folder, accept_change)
         # A finished run keeps the values that it was given, if the folder has recorded them.
         settled = set() if is_first else folder.finished()
         for run in folder.record_design(space.names, rows, received, settled):
             if not is_first:
                 outdate(folder, run)
-        failed = folder.failures()
-        done = folder.finished() | (set() if retry else set(failed))
+        failed = set(folder.failures())
+        done = folder.finished() | (set() if retry else failed)
         tasks = [
             Task(run, dict(zip(space.names, row.tolist(), strict=True)), folder.work(run))
             for run, row in enumerate(rows)
             if run not in done
         ]
-        for task in tasks:
-            if task.run in failed:
-                forget_attempts(task.work)
+        for run in failed.intersection(range(len(rows))) - done:
+            forget_attempts(folder.work(run))
         yield OpenCampaign(folder, tasks)
 
 
 def design_rows(space: "Space", theta: "Parameters") -> Float[np.ndarray, "n d"]:
+    """The design as a float64 array, checked against the ranges."""
     rows = np.asarray(space.stack(theta), dtype=float)
     if rows.ndim != 2 or not len(rows):
         raise ValueError(f"A design has one row for each run; got shape {rows.shape}.")
     return rows
 
 
-def _adopt(simulator: Simulator, folder: Folder, accept_change: bool) -> None:
+def _record_simulator(simulator: Simulator, folder: Folder, accept_change: bool) -> None:
     """Record the simulator, unless another one made the folder's finished runs."""
     if isinstance(simulator, Command):
         now = {"the kind of simulator": "command", **simulator.fingerprint()}

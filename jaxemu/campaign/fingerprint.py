@@ -1,8 +1,10 @@
 """What tells one simulator from another: a short digest of each of its parts, by name.
 
 A function's parts are its code and the values that it reads, followed through the user's own
-functions, classes and modules. Installed libraries count by name only. Pickles would not serve,
-as they hold paths and line numbers, and nothing but the name of an imported function.
+functions, classes and modules. Installed libraries count by name only. A pickle would not do: it
+holds paths and line numbers, and of an imported function it holds only the name.
+
+Campaign folders store the parts' names and digests. Changing either stops them from resuming.
 """
 
 import ast
@@ -72,6 +74,7 @@ class _Walk:
         return self._seen.get(id(value), (value, "too deep"))[1]
 
     def _describe(self, value: Any) -> object:
+        """A value's content, in a form whose `repr` is the same in every process."""
         if isinstance(value, np.memmap):
             return value.shape, self.digest(np.array(value.flat[: _HASHED_BYTES // value.itemsize]))
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -153,7 +156,7 @@ class _Walk:
     def _follow_modules(
         self, values: Mapping[str, object], names: list[str], visited: set[ModuleType]
     ) -> None:
-        """Take in `settings.n_bins`, where `settings` is one of the user's modules."""
+        """Include values such as `settings.n_bins`, where `settings` is a user's module."""
         for _, module in sorted(values.items()):
             if isinstance(module, ModuleType) and _is_own_module(module) and module not in visited:
                 used = {name: vars(module)[name] for name in names if name in vars(module)}
@@ -161,7 +164,7 @@ class _Walk:
                 self._follow_modules(used, names, visited | {module})
 
     def _note_source(self, namespace: Mapping[str, Any], names: list[str]) -> None:
-        """Workers import a module afresh, so they run edits that this process has not seen."""
+        """Digest the source of these names as it is on disk, which is what a new worker imports."""
         file = namespace.get("__file__")
         if file and namespace.get("__name__") != "__main__":
             if file not in self._definitions:
@@ -170,7 +173,7 @@ class _Walk:
                 self.parts[f"{name} in {Path(file).name}"] = self._definitions[file][name]
 
     def _note_import(self, name: str) -> None:
-        """A module that the function imports as it runs counts whole."""
+        """Digest the whole file of a user's module that the function imports as it runs."""
         package, *inner = name.split(".")
         with suppress(ImportError, ValueError, OSError):
             found = importlib.util.find_spec(package)

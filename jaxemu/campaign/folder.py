@@ -8,12 +8,18 @@
     work/000012/        the log and the output file of a command
     job.sh              for a job array, the script that does one run
 
-Runs are numbered from 0, as the rows of the design.
+Runs are numbered from 0, as the rows of the design. The driver is the process that starts the runs
+and saves their results.
 """
 
+import errno
 import json
 import os
-from collections.abc import Mapping, Sequence
+import platform
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,10 +31,13 @@ from jaxemu.core.atomic import atomic_write, save_or_rescue
 from jaxemu.tables.binary import naming_failures
 
 Output = np.ndarray | dict[str, np.ndarray]
+Outcome = Output | str  # a run's arrays, or the text of its error
 
 SAME_VALUE = 1e-12  # the relative difference that a trip through a text file may leave
 
 _KEY = "output"
+# The system's lock belongs to the whole process, so it cannot keep two threads apart.
+_THREAD_LOCKS: dict[Path, threading.Lock] = {}
 
 
 class Design(NamedTuple):
@@ -82,7 +91,10 @@ class Folder:
         received: Float[np.ndarray, "n d"],
         settled: set[int],
     ) -> list[int]:
-        """Add the new rows. Return the old ones, `settled` apart, that now get other values."""
+        """Add the new rows to the design, and update the values that the simulator receives.
+
+        The `settled` runs keep their recorded values. Returns the other runs whose values changed.
+        """
         known = self._known_design(names)
         count = len(known.theta)
         shared = min(count, len(theta))
@@ -147,7 +159,7 @@ class Folder:
     def work(self, run: int) -> Path:
         return self._file("work", run, "")
 
-    def record(self, run: int, outcome: Output | str) -> None:
+    def record(self, run: int, outcome: Outcome) -> None:
         """Keep what a run returned, or the text of its error."""
         if isinstance(outcome, str):
             with atomic_write(self._file("failed", run, ".txt")) as file:
@@ -157,8 +169,7 @@ class Folder:
             arrays = {f"{_KEY}.{name}": array for name, array in outcome.items()}
         else:
             arrays = {_KEY: outcome}
-        flaw = first_flaw(outcome)
-        if flaw:
+        if flaw := first_flaw(outcome):
             _save(arrays, self._file("failed", run, ".npz"))
             self.record(run, flaw)
         else:
@@ -171,7 +182,7 @@ class Folder:
 
 
 def first_flaw(output: Output) -> str | None:
-    """Where an output is first masked or not finite."""
+    """A message that names the first masked or non-finite value, or None if there is none."""
     for name, array in (output if isinstance(output, dict) else {_KEY: output}).items():
         masked = np.ma.getmaskarray(array)
         values = np.asarray(array)
@@ -185,3 +196,44 @@ def first_flaw(output: Output) -> str | None:
 def _save(arrays: Mapping[str, Any], path: Path) -> None:
     with atomic_write(path) as file:
         np.savez(file, **arrays)
+
+
+@contextmanager
+def sole_driver(folder: Path) -> Iterator[None]:
+    """Lock the folder, or refuse it if it has a driver. Jobs and readers need no lock.
+
+    The system frees the lock however its holder ends.
+    """
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; a campaign needs a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):  # an archived campaign can still be read
+        yield
+        return
+    among_threads = _THREAD_LOCKS.setdefault(folder.resolve(), threading.Lock())
+    if not among_threads.acquire(blocking=False):
+        raise _in_use(folder, "this process")
+    try:
+        with open(os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o666), "r+") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TLOCK, 0)  # unlike flock, not passed on by fork
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise _in_use(folder, file.read().strip() or "another process") from None
+                warnings.warn(
+                    f"{folder} cannot be locked ({error.strerror}), so a second driver there "
+                    "would go unnoticed and repeat runs.",
+                    stacklevel=1,
+                )
+            file.truncate()
+            print(f"process {os.getpid()} on {platform.node()}", file=file, flush=True)
+            yield
+    finally:
+        among_threads.release()
+
+
+def _in_use(folder: Path, holder: str) -> ValueError:
+    return ValueError(
+        f"The campaign in {folder} is already running, in {holder}. Wait for it, stop it, or "
+        "choose another folder. To spread one campaign over nodes, use Dask or a job array."
+    )

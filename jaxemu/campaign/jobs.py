@@ -4,8 +4,15 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxemu.campaign.attempts import LATER, LOG, OUTDATED, STATUS, ended_outcome, outdate_attempts
-from jaxemu.campaign.command import Command
+from jaxemu.campaign.command import (
+    LATER,
+    LOG,
+    OUTDATED,
+    STATUS,
+    Command,
+    ended_outcome,
+    outdate_attempts,
+)
 from jaxemu.campaign.folder import Folder, Task
 from jaxemu.core.atomic import atomic_write
 
@@ -71,7 +78,7 @@ def take_in_ended_jobs(folder: Folder) -> None:
 
 
 def outdate(folder: Folder, run: int) -> None:
-    """Disown what an earlier simulator began: a waiting job fails, and a running one is ignored."""
+    """Disown an earlier simulator's run: a queued job fails, and a running one is ignored."""
     (folder.work(run) / _SCRIPT).unlink(missing_ok=True)
     outdate_attempts(folder.work(run))
 

@@ -17,10 +17,9 @@ from contextlib import contextmanager, suppress
 from typing import IO, cast
 
 from jaxemu.campaign.command import Command
-from jaxemu.campaign.folder import Output, Task
+from jaxemu.campaign.folder import Outcome, Task
 from jaxemu.campaign.processes import ProcessGroup, describe_exit, describe_timeout
-from jaxemu.campaign.task import Keep, Simulator, pack
-from jaxemu.campaign.worker import INTERRUPTED
+from jaxemu.campaign.worker import INTERRUPTED, Keep, Simulator, pack
 from jaxemu.core.atomic import orderly_termination
 
 _GRACE_SECONDS = 2
@@ -34,7 +33,10 @@ def available_cores() -> int:
 def run_locally(
     simulator: Simulator, tasks: Sequence[Task], workers: int, timeout: float | None, keep: Keep
 ) -> None:
-    """Pass each outcome to `keep` as its run ends, in a thread that Ctrl-C does not reach."""
+    """Do the runs on `workers` processes.
+
+    Each outcome goes to `keep` as its run ends, in a thread that Ctrl-C does not interrupt.
+    """
     packed = pack(simulator)
     count = min(workers, len(tasks))
     environment = {"OMP_NUM_THREADS": str(max(1, available_cores() // count)), **os.environ}
@@ -57,9 +59,9 @@ def run_locally(
             _stop(pool)
 
 
-def run_apart(task: Task, packed: bytes, timeout: float | None) -> Output | str:
+def run_apart(task: Task, packed: bytes, timeout: float | None) -> Outcome:
     """One run of a function, in a process of its own that can be stopped at the time limit."""
-    outcomes: list[Output | str] = []
+    outcomes: list[Outcome] = []
     worker = _Worker(packed, dict(os.environ), timeout, is_command=False)
     try:
         worker.ensure_started()
@@ -70,6 +72,7 @@ def run_apart(task: Task, packed: bytes, timeout: float | None) -> Output | str:
 
 
 def _stop(workers: Sequence["_Worker"]) -> None:
+    """Close the workers' pipes, give them a moment to end, and then kill them."""
     for worker in workers:
         worker.hang_up()
     deadline = time.monotonic() + _GRACE_SECONDS
@@ -86,7 +89,7 @@ class _Worker:
         self._packed = packed
         self._environment = environment
         self._timeout = timeout
-        self._is_command = is_command  # a command keeps to its time limit by itself
+        self._is_command = is_command  # a command enforces its own time limit
         self._group: ProcessGroup | None = None
 
     def ensure_started(self) -> None:
@@ -101,7 +104,7 @@ class _Worker:
             self._unsent = [(self._packed, self._timeout)]
 
     def run(self, task: Task, keep: Keep) -> None:
-        """A run that is interrupted has not failed, and stays pending."""
+        """Do one run and keep its outcome. An interrupted run has not failed, and stays pending."""
         group = cast(ProcessGroup, self._group)
         requests = cast(IO[bytes], group.program.stdin)
         replies = cast(IO[bytes], group.program.stdout)
@@ -111,7 +114,7 @@ class _Worker:
         try:
             requests.write(b"".join(map(pickle.dumps, messages)))
             requests.flush()
-            pickle.load(replies)  # the run has started
+            pickle.load(replies)  # wait until the run has started
             with self._time_limit(group, expired):
                 outcome = pickle.load(replies)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):

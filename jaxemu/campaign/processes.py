@@ -1,4 +1,4 @@
-"""Processes that cannot outlive the one that started them, and nor can their children."""
+"""Processes that end, with all their children, when the process that started them ends."""
 
 import os
 import signal

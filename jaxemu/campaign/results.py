@@ -3,12 +3,13 @@
 import os
 import warnings
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxemu.campaign.folder import Folder, Output
+from jaxemu.campaign.folder import Folder, Outcome, Output
 from jaxemu.campaign.jobs import take_in_ended_jobs
 
 _LISTED = 10
@@ -22,8 +23,9 @@ class FailedRunsWarning(UserWarning):
 class Results:
     """The finished runs, in the order of the design, and what became of the others.
 
-    `results.y` stacks the outputs. If the simulator returns a dict, `results[name]` stacks one
-    of its arrays.
+    `results.y` stacks the outputs, with shape (n, *shape). If the simulator returns a dict,
+    `results[name]` stacks one of its arrays. `failed` has the error of each failed run, and
+    `pending` the runs that have not ended.
     """
 
     names: tuple[str, ...]
@@ -51,18 +53,18 @@ class Results:
             raise ValueError(f"No run has finished. {self}")
         return [_pick(out, name, run) for run, out in zip(self.runs, self.outputs, strict=True)]
 
-    def announced(self) -> "Results":
-        """These results, after a warning if any run failed."""
-        if self.failed:
-            warnings.warn(str(self), FailedRunsWarning, stacklevel=3)
-        return self
+    def common_arrays(self) -> dict[str, list[np.ndarray]]:
+        """Each array that every finished run has, by name. A bare array has an empty name."""
+        named = [out if isinstance(out, dict) else {"": out} for out in self.outputs]
+        names = [name for out in named[:1] for name in out if all(name in own for own in named)]
+        return {name: [out[name] for out in named] for name in names}
 
     def __repr__(self) -> str:
         total = len(self.runs) + len(self.failed) + len(self.pending)
         head = f"{len(self.runs)} of {total} runs finished"
         head += f", {len(self.failed)} failed" if self.failed else ""
         head += f", {len(self.pending)} not run yet" if self.pending else ""
-        lines = [f"run {run}: {_last_line(error)}" for run, error in self.failed.items()]
+        lines = [f"run {run}: " + e.strip().rpartition("\n")[2] for run, e in self.failed.items()]
         more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
         return "\n  ".join([f"{head}.", *lines[:_LISTED], *more])
 
@@ -70,22 +72,32 @@ class Results:
 def collect(directory: str | os.PathLike[str]) -> Results:
     """Read a campaign, finished or not. Failed runs are left out, with a warning."""
     folder = Folder(directory)
-    names, _, theta = folder.design()
+    design = folder.design()
     take_in_ended_jobs(folder)
-    finished, failed = folder.finished(), folder.failures()
-    runs = np.array([run for run in range(len(theta)) if run in finished], dtype=int)
-    return Results(
+    outcomes = folder.failures() | {run: folder.output(run) for run in folder.finished()}
+    return results_of(design.names, design.received, range(len(design.theta)), outcomes)
+
+
+def results_of(
+    names: tuple[str, ...],
+    theta: Float[np.ndarray, "n d"],
+    runs: Sequence[int],
+    outcomes: Mapping[int, Outcome],
+) -> Results:
+    """Sort the `runs`, one for each row of `theta`, by outcome. Warn if any has failed."""
+    ended = {run: outcomes[run] for run in runs if run in outcomes}
+    finished = {run: outcome for run, outcome in ended.items() if not isinstance(outcome, str)}
+    results = Results(
         names=names,
-        theta=theta[runs],
-        runs=runs,
-        outputs=tuple(folder.output(run) for run in runs),
-        failed=failed,
-        pending=tuple(r for r in range(len(theta)) if r not in finished and r not in failed),
-    ).announced()
-
-
-def _last_line(error: str) -> str:
-    return error.strip().rpartition("\n")[2]
+        theta=theta[[run in finished for run in runs]],
+        runs=np.array(list(finished), dtype=int),
+        outputs=tuple(finished.values()),
+        failed={run: error for run, error in ended.items() if isinstance(error, str)},
+        pending=tuple(run for run in runs if run not in ended),
+    )
+    if results.failed:
+        warnings.warn(str(results), FailedRunsWarning, stacklevel=3)
+    return results
 
 
 def _pick(output: Output, name: str | None, run: int) -> np.ndarray:

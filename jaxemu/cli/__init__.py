@@ -8,15 +8,8 @@ from typing import Any
 
 import typer
 
+from jaxemu.cli import demo, design, fit, info, plan, predict, run, validate
 from jaxemu.cli.common import say
-from jaxemu.cli.demo import demo
-from jaxemu.cli.design import design
-from jaxemu.cli.fit import fit
-from jaxemu.cli.info import info
-from jaxemu.cli.plan import plan
-from jaxemu.cli.predict import predict
-from jaxemu.cli.run import run
-from jaxemu.cli.validate import validate
 
 _INTERRUPTED = 130  # the status that Typer gives for Ctrl-C
 
@@ -28,8 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, design, run, fit, validate, predict, plan, info):
-    app.command()(command)
+for module in (demo, design, run, fit, validate, predict, plan, info):
+    app.command(module.__name__.removeprefix("jaxemu.cli."))(module.main)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

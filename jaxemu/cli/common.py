@@ -39,6 +39,9 @@ FileUnits = Annotated[
     Literal["1/Mpc", "h/Mpc"] | None,
     typer.Option(help="Power: the units of k, and likewise of P, if the files do not state them."),
 ]
+Noise = Annotated[
+    str | None, typer.Option(help="The runs' standard deviation: a number or an array's name.")
+]
 Wavenumbers = Annotated[
     str | None, typer.Option("--k", help="Power: the wavenumbers, or their array's name.")
 ]

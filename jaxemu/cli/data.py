@@ -1,4 +1,7 @@
-"""Runs as the commands find them: in a campaign, in one file for each run, or in a table."""
+"""Runs as the commands find them: in a campaign, in one file for each run, or in a table.
+
+`read_data` gives all three as `Data`, with each run's outputs paired with its parameters.
+"""
 
 import abc
 import fnmatch
@@ -10,35 +13,74 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
-from jaxemu import campaign
+from jaxemu.campaign import Results, collect
+from jaxemu.campaign.files import require_agreement
 from jaxemu.campaign.folder import Folder
-from jaxemu.cli.grids import Arrays, Coordinate, common_grid, on_axes, same_in_each_run
-from jaxemu.cli.pairing import (
-    FileNumbers,
-    matching_rows,
-    require_agreement,
-    require_same_columns,
-    run_labels,
-)
-from jaxemu.cli.parameters import design_table, parameters
+from jaxemu.cli.pairing import matching_rows, paired_files, require_same_columns, run_labels
 from jaxemu.core.space import Space
 from jaxemu.tables.column_names import is_coordinate, name_and_unit
-from jaxemu.tables.ranges import Ranges
+from jaxemu.tables.grids import (
+    Arrays,
+    Coordinate,
+    common_grid,
+    counts_rows,
+    on_axes,
+    same_in_each_run,
+)
+from jaxemu.tables.ranges import Ranges, read_ranges
 from jaxemu.tables.read import Table, listing
 
+RANGES_COPY = "ranges.toml"  # in a campaign's folder, where `jaxemu run` leaves it
 _USUAL_OUTPUTS = ("power", "covariance", "realizations", "y", "output")
+_NO_GRID = "If it is no coordinate, pass --coordinate none."
+
+
+def find_ranges(source: str, path: Path | None) -> Ranges:
+    """The ranges in the named file, or else those that came with the runs."""
+    if path is not None or (Path(source) / RANGES_COPY).is_file():
+        return read_ranges(path or Path(source) / RANGES_COPY)
+    if not Path(source).exists() and "{" not in source:
+        raise ValueError(f"No file or folder {source}.")
+    if Path(source).is_file() and (table := Table(source)).listed and "bounds" in table:
+        bounds = table["bounds"]
+        if bounds.shape == (len(table.listed), 2):
+            return Ranges(Space(dict(zip(table.listed, bounds.tolist(), strict=True))), {})
+    raise ValueError(f"{source} does not say the parameters' ranges: pass --ranges FILE.toml.")
+
+
+def design_table(path: Path, ranges: Ranges) -> Table:
+    """A table that should hold nothing but parameters."""
+    names = ranges.space.names
+    table = Table(path, names)
+    complete = all(name in table for name in names)  # a misspelt name has an error of its own
+    if complete and (unused := table.others([*names, *ranges.fixed])):
+        warnings.warn(f"Not in the ranges, so unused: {listing(unused)} of {path}.", stacklevel=1)
+    return table
+
+
+def checked_design(table: Table, ranges: Ranges) -> Float[np.ndarray, "n d"]:
+    """The table's design, checked against the ranges and the fixed values."""
+    theta = table.design(ranges.space.names)
+    for name, value in ranges.fixed.items():
+        if table.contradicts(name, value):
+            raise ValueError(f"{name} is fixed at {value}, but {table.path} has other values.")
+    try:
+        return ranges.space.stack(theta)
+    except ValueError as error:
+        raise ValueError(f"{table.path}: {error}") from None
 
 
 class Data(abc.ABC):
-    """A design and named arrays. A bare array has the name ""."""
+    """A design `theta` (n, d) and named arrays. A bare array has the name "", an empty string."""
 
     source: str
     theta: np.ndarray
-    runs: list[int]
+    runs: list[int]  # the numbers by which messages and reports call the runs
     names: list[str]
     left_out: Sequence[int] = ()
-    design: Table | None = None  # a campaign has none
+    design: Table | None  # a campaign has none
     _first: str | None = None  # the first column of each run's file
 
     @abc.abstractmethod
@@ -82,12 +124,13 @@ class Data(abc.ABC):
     def coordinates(self, outputs: Sequence[str], skipped_axes: int = 0) -> list[Coordinate]:
         """The outputs' grid, as far as the files give it. Runs on different grids are refused."""
         shapes = [shape[skipped_axes:] for shape in self._shapes(outputs[0])]
-        if len(set(map(len, shapes))) > 1:
-            return []
-        return common_grid(self._others(outputs), outputs, shapes, self.runs, self._first)
+        return common_grid(self._others(outputs), outputs, shapes, self.runs, self._first, _NO_GRID)
 
     def choose(self, patterns: Sequence[str], spare: Sequence[str] = ()) -> list[str]:
-        """The outputs that the patterns name, or else the evident ones, apart from the `spare`."""
+        """The outputs that the patterns name.
+
+        Without patterns, the only or the usual output. `spare` names arrays that have another use.
+        """
         if patterns:
             return self._matching(patterns)
         spared = {name for pattern in spare for name in self._like(pattern)}
@@ -102,8 +145,18 @@ class Data(abc.ABC):
             "Name the output to use with --output."
         )
 
+    def unused(self, ranges: Ranges, outputs: Sequence[str]) -> dict[str, float | None]:
+        """The design's other columns, each with its value if that is the same in every run."""
+        if (design := self.design) is None:
+            return {}
+        rows = design.shape(ranges.space.names[0])
+        others = design.others([*ranges.space.names, *ranges.fixed, *outputs])
+        columns = {name: design.preview(name) for name in others if design.shape(name) == rows}
+        return {name: c[0] if (c == c[0]).all() else None for name, c in columns.items()}
+
     def _matching(self, patterns: Sequence[str]) -> list[str]:
-        exact, chosen = set(self.names), []
+        exact = set(self.names)  # a wide table has thousands
+        chosen = []
         for pattern in patterns:
             if not (found := [pattern] if pattern in exact else self._like(pattern)):
                 raise ValueError(f"{self.source} has no {pattern!r}. It has {listing(self.names)}.")
@@ -119,69 +172,68 @@ class Data(abc.ABC):
         return found or (alike if len(alike) == 1 else [])
 
     def _belong_together(self, names: Sequence[str]) -> bool:
+        """Whether these arrays make one output, so that --output is not needed."""
         return len(names) == 1
+
+    def _apart_from(self, outputs: Sequence[str]) -> list[str]:
+        chosen = set(outputs)
+        return [name for name in self.names if name not in chosen]
 
 
 def read_data(source: str, design: Path | None, ranges: Ranges) -> Data:
+    """Read the runs that the argument DATA names, with the table that --design names."""
     if Path(source).is_dir():
         if design is not None:
             raise ValueError(
                 f"{source} is a folder. A campaign holds its own design; for your own files, "
                 f"name them as in '{Path(source) / 'out_{run}.txt'}'."
             )
-        results = campaign.collect(source)
+        results = collect(source)
         # A command's own files stay in the folder, and only they state their units.
         folders = map(Folder(source).work, results.runs)
         files = (file for folder in folders for file in folder.glob("output*") if file.is_file())
-        return _RunFiles(source, results, ranges.space, files)
+        return _RunFiles(source, results, ranges.space, files, None)
     if "{" in source and not Path(source).exists():
         if design is None:
             raise ValueError("One file for each run needs --design, the table of their parameters.")
-        return _gathered(source, design_table(design, ranges), ranges)
+        table = design_table(design, ranges)
+        results = paired_files(source, table, checked_design(table, ranges), ranges.space)
+        files = (Path(source.format(run=run)) for run in results.runs)
+        return _RunFiles(source, results, ranges.space, files, table)
     return _Columns(source, design, ranges)
 
 
-def _gathered(pattern: str, design: Table, ranges: Ranges) -> Data:
-    space = ranges.space
-    theta = parameters(design, ranges)
-    numbering = FileNumbers(pattern, design, len(theta), space.names)
-    results = campaign.gather(pattern, space, theta, numbering.numbers)
-    files = (Path(pattern.format(run=run)) for run in results.runs)
-    data = _RunFiles(pattern, results, space, files)
-    data.design = design
-    confirmed = 0
-    for name, column in zip(space.names, data.theta.T, strict=True):
-        if name in data.names and all(np.ptp(own) == 0 for own in results.each(name)):
-            echoed = np.array([own.flat[0] for own in results.each(name)])
-            require_agreement(name, column, echoed, pattern)
-            confirmed += 1
-    if confirmed < len(space.names):
-        numbering.confirm(results, space.to_unit(theta))
-    return data
-
-
 class _RunFiles(Data):
+    """Runs that each have a file of their own, in a campaign's folder or not."""
+
     def __init__(
-        self, source: str, results: campaign.Results, space: Space, files: Iterable[Path]
+        self,
+        source: str,
+        results: Results,
+        space: Space,
+        files: Iterable[Path],
+        design: Table | None,
     ) -> None:
         if not results.outputs:
             raise ValueError(f"{source} has no finished run.")
         if results.pending and not results.failed:  # failures come with their own warning
             warnings.warn(str(results), stacklevel=1)
         self.source = source
+        self.design = design
         self.runs = results.runs.tolist()
         self.theta = space.stack(dict(zip(results.names, results.theta.T, strict=True)))
         self.left_out = sorted([*results.failed, *results.pending])
         self._results = results
         self._files = files
-        outputs = [out if isinstance(out, dict) else {"": out} for out in results.outputs]
+        self._arrays = results.common_arrays()
+        first = results.outputs[0]
+        self.names = list(first) if isinstance(first, dict) else [""]
         # Above one column, a title such as "# run 12" reads as a name, and differs between runs.
-        titled = len(set(map(tuple, outputs))) > 1 and all(len(own) == 1 for own in outputs)
-        self._outputs = (
-            [{"": own.popitem()[1]} for own in map(dict, outputs)] if titled else outputs
-        )
-        self.names = list(self._outputs[0])
-        if len(self.names) > 1 and all(_is_row_index(own.get("")) for own in self._outputs):
+        counts = {len(out) if isinstance(out, dict) else 1 for out in results.outputs}
+        if counts == {1} and not self._arrays:
+            self.names = [""]
+        index = self._arrays.get("")
+        if len(self.names) > 1 and index and all(a.ndim == 1 and counts_rows(a) for a in index):
             self.names.remove("")
         self._first = self.names[0]
 
@@ -207,8 +259,7 @@ class _RunFiles(Data):
         return [array.shape for array in self._each(name)]
 
     def _others(self, outputs: Sequence[str]) -> dict[str, Arrays]:
-        names = [name for name in self.names if name not in outputs]
-        return {name: self._each(name) for name in names if all(name in o for o in self._outputs)}
+        return {n: self._arrays[n] for n in self._apart_from(outputs) if n in self._arrays}
 
     def _each(self, name: str) -> list[np.ndarray]:
         return self._results.each(self._key(name))
@@ -218,6 +269,8 @@ class _RunFiles(Data):
 
 
 class _Columns(Data):
+    """Runs that are the rows of one table. Their parameters may be in a second table."""
+
     def __init__(self, source: str, design: Path | None, ranges: Ranges) -> None:
         space = ranges.space
         self.source = source
@@ -228,16 +281,18 @@ class _Columns(Data):
                 f"{source} has no column {space.names[0]!r}, nor any other parameter. "
                 "If they are in another table, name it with --design."
             )
-        self.theta = parameters(self.design, ranges)
-        self.runs = _numbers(self.design, space.names) or list(range(len(self.theta)))
+        self.theta = checked_design(self.design, ranges)
+        numbers = (own.numbers for own in run_labels(self.design, space.names) if own.numbers)
+        self.runs = next(numbers, list(range(len(self.theta))))
         known = [*space.names, *ranges.fixed]
         self.names = [""] if self._table.is_unnamed else self._table.others(known)
-        self._rows = len(self.theta)  # in the table of outputs
-        self._order: list[int] | slice = slice(None)  # of those rows, as the design has them
+        self._rows = len(self.theta)  # the rows in the table of outputs
+        self._order: list[int] | slice = slice(None)  # puts them in the design's order
         if design is not None:
             self._pair(self.design, space.names)
 
     def _pair(self, design: Table, names: Sequence[str]) -> None:
+        """Match the outputs' rows to the design's, and leave out the runs that have none."""
         rows = matching_rows(design, len(self.theta), self._table, names)
         kept = np.array([row is not None for row in rows or self.runs])
         if rows is not None:
@@ -296,7 +351,8 @@ class _Columns(Data):
             for name, columns in groups.items()
             if is_coordinate(name) and len(columns) - len(outputs) in (0, 1)
         }
-        return common_grid(others, outputs, [(len(outputs),)] * len(self.runs), self.runs, None)
+        shapes = [(len(outputs),)] * len(self.runs)
+        return common_grid(others, outputs, shapes, self.runs, None, _NO_GRID)
 
     def _others(self, outputs: Sequence[str]) -> dict[str, Arrays]:
         others: dict[str, Arrays] = {}
@@ -307,19 +363,3 @@ class _Columns(Data):
             elif shape[:1] == (self._rows,) and (len(shape) == 2 or is_coordinate(name)):
                 others[name] = list(self.each_run([name]))
         return others
-
-    def _apart_from(self, outputs: Sequence[str]) -> list[str]:
-        chosen = set(outputs)
-        return [name for name in self.names if name not in chosen]
-
-
-def _numbers(design: Table, names: Sequence[str]) -> list[int] | None:
-    """The numbers by which messages and reports call the runs."""
-    return next((labels.numbers for labels in run_labels(design, names) if labels.numbers), None)
-
-
-def _is_row_index(column: np.ndarray | None) -> bool:
-    """Whether an unnamed column is the one in which pandas or R counts the rows."""
-    if column is None or column.ndim != 1:
-        return False
-    return column[0] in (0, 1) and bool((np.diff(column) == 1).all())

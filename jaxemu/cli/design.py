@@ -1,19 +1,15 @@
 """`jaxemu design`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+import jaxemu
 from jaxemu.cli.common import Overwrite, RangesFile, Seed, check_output, say
 
-if TYPE_CHECKING:
-    import numpy as np
 
-    from jaxemu.core.space import Space
-
-
-def design(
+def main(
     ranges: RangesFile,
     runs: Annotated[int, typer.Option("--runs", "-n", help="How many runs, or how many more.")],
     out: Annotated[
@@ -55,7 +51,6 @@ def design(
 
     import numpy as np
 
-    from jaxemu.design import generate
     from jaxemu.tables.ranges import read_ranges
     from jaxemu.tables.read import read_design
     from jaxemu.tables.write import write_table, writer_for
@@ -64,9 +59,11 @@ def design(
     space = read_ranges(ranges).space
     earlier = read_design(extend, space.names) if extend else np.empty((0, len(space.names)))
     if augment:
-        theta = _proposed(augment, space, runs, seed)
+        model = jaxemu.load(augment)
+        proposed = jaxemu.design.augment(model, runs, seed)
+        theta = space.stack(dict(zip(model.space.names, proposed.T, strict=True)))
     else:
-        theta = generate(
+        theta = jaxemu.design.generate(
             space,
             runs,
             seed,
@@ -80,12 +77,3 @@ def design(
     write_table(out, dict(zip(space.names, np.concatenate([earlier, theta]).T, strict=True)))
     after = f", after the {len(earlier)} of {extend}" if extend else ""
     say(f"Wrote {runs} runs of {len(space.names)} parameters to {out}{after}.")
-
-
-def _proposed(name: str, space: "Space", runs: int, seed: int) -> "np.ndarray":
-    from jaxemu.design import augment
-    from jaxemu.loading import load
-
-    model = load(name)
-    theta = augment(model, runs, seed)
-    return space.stack(dict(zip(model.space.names, theta.T, strict=True)))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxemu.batch import CHECKED_ROWS, counting_from, stream
 from jaxemu.cli.common import parse_axis, parse_pairs
-from jaxemu.cli.record import Record
+from jaxemu.cli.selection import Record
 from jaxemu.core.model import Model
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.cosmo.power.function import PowerFunction
@@ -46,12 +46,13 @@ class Target:
 def target_of(
     model: Any, k: str | None, z: str | None, units: str | None, linear: bool, errors: bool
 ) -> Target:
+    """What `jaxemu predict` computes for this model with these options."""
     if k or z or units or linear:
         raise ValueError("--k, --z, --units and --linear need a power spectrum; this is not one.")
     name, axes, places = _as_fitted(model, model.output_name)
     names = [name, "std"] if errors else [name]
     target = Target(model, names, axes, places, {}, Record.of(model.info).fixed)
-    return dataclasses.replace(target, headings=_headings(model, target))
+    return dataclasses.replace(target, headings=_headings(target))
 
 
 @target_of.register
@@ -59,22 +60,28 @@ def _of_spectrum(
     pk: PowerFunction, k: str | None, z: str | None, units: str | None, linear: bool, errors: bool
 ) -> Target:
     units = units or "1/Mpc"
-    axes = _axes(pk, k, z, units)
+    if k is None and units != pk.units:
+        raise ValueError(f"This model's own k is in {pk.units}. Give --k, or those --units.")
+    own_k, own_z = pk.own_grid
+    axes = {
+        "z": own_z[0] if z is None else parse_axis(z, "--z"),
+        "k": own_k if k is None else parse_axis(k, "--k", logarithmic=True),
+    }
     model = pk.at(axes["k"], axes["z"], units, linear)
     name = "linear" if linear else model.output_name
     return Target(model, [name, "std"] if errors else [name], axes, {-2: "z", -1: "k"}, {}, {})
 
 
 def _as_fitted(model: Any, name: str) -> tuple[str, dict[str, np.ndarray], dict[int, str]]:
-    """The output's name, axes and places, as far as the files of the fit gave them."""
+    """The output's name, and `Target`'s axes and places, as the files of the fit gave them."""
     if name != "output":  # a covariance's rows and columns are numbered
         return name, {}, {}
     record = Record.of(model.info)
     known: list[tuple[str, Any, list[Any]]] = list(record.coordinates)
-    if len(record.outputs) > 1:
-        known.insert(0, (_NAMES, -len(model.shape), record.outputs))
-    elif record.outputs not in ([], [""], ["0"], ["std"]):
-        name = record.outputs[0]
+    if len(outputs := record.selection.outputs) > 1:
+        known.insert(0, (_NAMES, -len(model.shape), outputs))
+    elif outputs not in ([], [""], ["0"], ["std"]):
+        name = outputs[0]
     sizes: dict[int | None, int] = dict(enumerate(model.shape, -len(model.shape)))
     axes = {}
     places = {}
@@ -86,31 +93,21 @@ def _as_fitted(model: Any, name: str) -> tuple[str, dict[str, np.ndarray], dict[
     return name, axes, places
 
 
-def _headings(model: Any, target: Target) -> Headings:
-    """A text table's names for outputs that the fit knew: mass and mass_std, or y[x=0.1]."""
+def _headings(target: Target) -> Headings:
+    """Column names from the fit's files, such as mass and mass_std, or y[x=0.1]."""
     if not target.places:
         return {}
     outputs = target.axes[_NAMES].tolist() if _NAMES in target.axes else target.names[:1]
     steps = []
-    for axis in range(int(_NAMES in target.axes) - len(model.shape), 0):
+    for axis in range(int(_NAMES in target.axes) - len(target.model.shape), 0):
         if name := target.places.get(axis):
             steps.append([f"{name}={value:.9g}" for value in target.axes[name]])
         else:
-            steps.append([str(index) for index in range(model.shape[axis])])
+            steps.append([str(index) for index in range(target.model.shape[axis])])
     places = [f"[{','.join(place)}]" if place else "" for place in itertools.product(*steps)]
     return {
         column: [output + ending + place for output in outputs for place in places]
         for column, ending in zip(target.names, ("", "_std"), strict=False)
-    }
-
-
-def _axes(model: Any, k: str | None, z: str | None, units: str) -> dict[str, np.ndarray]:
-    if k is None and units != model.units:
-        raise ValueError(f"This model's own k is in {model.units}. Give --k, or those --units.")
-    own_k, own_z = model.own_grid
-    return {
-        "z": own_z[0] if z is None else parse_axis(z, "--z"),
-        "k": own_k if k is None else parse_axis(k, "--k", logarithmic=True),
     }
 
 
@@ -130,7 +127,7 @@ class Points:
             raise ValueError(f"{twice[0]} is both in {path} and on the command line.")
 
     def _read(self, table: Table, model: Any, target: Target) -> None:
-        """Columns that the model does not know are kept, for it to convert or refuse."""
+        """Read the parameters. Unknown columns are kept, for the model to convert or refuse."""
         known = model.space.names
         names = [name for name in known if name in table] or list(known[:1])
         rows = table.shape(names[0])
@@ -162,11 +159,9 @@ def _passed_over(table: Table, others: list[str], model: Any, target: Target) ->
     """The columns that stood beside the parameters in the fit, and play no part in the model."""
     record = Record.of(model.info)
     values = {**record.unused, **target.held}
-    own = set(others) - set(table.others([*values, *record.outputs]))
+    own = set(others) - set(table.others([*values, *record.selection.outputs]))
     for name, value in values.items():
-        if not isinstance(value, int | float) or name not in table:
-            continue
-        if not np.allclose(table[name], value, rtol=1e-6, atol=0):
+        if table.contradicts(name, value):
             raise ValueError(
                 f"Every training run had {name} = {value}, but {table.path} has other values."
             )
@@ -176,7 +171,7 @@ def _passed_over(table: Table, others: list[str], model: Any, target: Target) ->
 
 
 def at_one_point(target: Target, points: Points) -> Block:
-    """One row for each output, beside its place."""
+    """A table with one row for each output, beside its coordinates."""
     ((_, theta),) = points.pieces(target)
     (values,) = np.asarray(target(theta))
     count = max(values.ndim - 1, len(target.places))  # a single k or z is no axis of the values
@@ -194,7 +189,7 @@ def at_one_point(target: Target, points: Points) -> Block:
 def at_each_row(target: Target, points: Points, progress: bool) -> Iterator[Block]:
     """One row for each point, with its parameters. Every point is checked before the first."""
     for _ in points.pieces(target):
-        pass
+        pass  # making a piece checks it
     given = points.labels | points.columns
     names = [f"{name}_predicted" if name in given else name for name in target.names]
     with progress_bar("Predicting", points.count, progress) as advance:

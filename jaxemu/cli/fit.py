@@ -3,13 +3,15 @@
 import dataclasses
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+import jaxemu
 from jaxemu.cli.common import (
     DesignFile,
     FileUnits,
+    Noise,
     Outputs,
     Overwrite,
     Redshifts,
@@ -21,14 +23,10 @@ from jaxemu.cli.common import (
     say,
 )
 
-if TYPE_CHECKING:
-    from jaxemu.cli.data import Data
-    from jaxemu.core.space import Space
-
 Kind = Literal["plain", "power", "covariance", "realizations"]
 
 
-def fit(
+def main(
     data: Annotated[
         str,
         typer.Argument(
@@ -46,10 +44,7 @@ def fit(
         typer.Option(help="The last two make a covariance.  [default: by the output's name]"),
     ] = None,
     log: Annotated[bool, typer.Option("--log", help="Emulate the logarithm.")] = False,
-    noise: Annotated[
-        str | None,
-        typer.Option(help="The outputs' standard deviation: a number or an array's name."),
-    ] = None,
+    noise: Noise = None,
     coordinate: Annotated[
         str | None,
         typer.Option(
@@ -88,38 +83,33 @@ def fit(
     """
     check_output(out, overwrite)
 
-    from jaxemu.cli.data import read_data
-    from jaxemu.cli.parameters import find_ranges
-    from jaxemu.cli.record import record_of
-    from jaxemu.cli.selection import Selection
+    from jaxemu.cli.data import find_ranges, read_data
+    from jaxemu.cli.selection import Record, Selection
     from jaxemu.core.stored import Info
     from jaxemu.tables.read import listing
 
     space, fixed = given = find_ranges(data, ranges)
     runs = read_data(data, design, given)
-    names = runs.choose(
-        output or [], spare=[name for name in (noise, mean, k, z, coordinate) if name]
-    )
-    kind = kind or ("power" if k else _kind_by_name(names, runs))
-    for_power = {"k": k, "z": z, "k-max": k_max, "units": units, "rename": rename}
-    _refuse_unused(kind, ("power",), for_power | {"baseline": baseline})
-    _refuse_unused(kind, ("plain", "power"), {"log": log, "noise": noise})
-    _refuse_unused(kind, ("covariance",), {"repair": repair})
-    _refuse_unused(kind, ("realizations",), {"mean": mean})
+    spare = [name for name in (noise, mean, k, z, coordinate) if name]
+    names = runs.choose(output or [], spare)
+    kind = kind or ("power" if k else _kind_by_name(names, runs.names))
+    _require_kind(kind, ["power"], k=k, z=z, k_max=k_max, units=units, rename=rename)
+    _require_kind(kind, ["power"], baseline=baseline)
+    _require_kind(kind, ["plain", "power"], log=log, noise=noise)
+    _require_kind(kind, ["covariance"], repair=repair)
+    _require_kind(kind, ["realizations"], mean=mean)
     selection = Selection(names, k or "k", z or "z", k_max) if kind == "power" else Selection(names)
     grid = []
     if kind == "power":
         if coordinate != "none":
-            _refuse_unused(
-                kind, ("plain", "covariance", "realizations"), {"coordinate": coordinate}
-            )
+            _require_kind(kind, ["plain", "covariance", "realizations"], coordinate=coordinate)
             selection.require_one_grid(runs)
         own_units = selection.units(runs, units) or "1/Mpc"
         kind_said = f"power, with k in {own_units}"
     else:
         grid = runs.grid(names, coordinate, skipped_axes=int(kind == "realizations"))
         kind_said = kind
-    record = record_of(runs, given, selection, grid, coordinate)
+    record = Record(selection, coordinate, grid, fixed, runs.unused(given, names))
 
     say(f"Fitting {listing(names, 5) or 'the outputs'} of {len(runs.theta)} runs ({kind_said}).")
     options: dict[str, Any] = {"method": method, "preset": preset, "seed": seed}
@@ -127,53 +117,52 @@ def fit(
         options["noise"] = None if noise is None else selection.noise(runs, noise)
     model: Any
     if kind == "plain":
-        from jaxemu.fitting import fit as fitting
-
-        model = fitting.fit(
-            space, runs.theta, selection.of(runs), "log" if log else None, **options
-        )
+        model = jaxemu.fit(space, runs.theta, selection.of(runs), "log" if log else None, **options)
     elif kind == "power":
-        from jaxemu.cosmo.power.fit import fit_power
-
-        options |= {"units": own_units, "fixed": _held(space.names, fixed, runs)}
+        options |= {"units": own_units, "fixed": fixed}
+        # Unless h is varied or fixed, `jaxemu run --camb` takes it from the acoustic scale.
+        if {"power", "linear", "h", "A_s"} <= set(runs.names) and "h" not in space.names:
+            options["fixed"] = {"h": "cmb", **fixed}
         options["baseline"] = None if baseline == "none" else baseline or "auto"
         if names == ["power"] and "linear" in runs.names:
             options["linear"] = selection.of(runs, ["linear"])
         options["names"] = parse_pairs(rename or [], "--rename YOURS=STANDARD")
-        _refuse_unstated(record["unused"], space, options)
-        model = fit_power(space, runs.theta, *selection.axes(runs), selection.of(runs), **options)
+        _refuse_unstated(record.unused, space, options)
+        spectra = selection.of(runs)
+        model = jaxemu.cosmo.fit_power(space, runs.theta, *selection.axes(runs), spectra, **options)
     else:
-        from jaxemu.covariance import fit_covariance
-
         if kind == "covariance":
             options |= {"matrices": selection.of(runs), "repair": repair}
         else:
             options["realizations"] = runs.each_run(names, ragged=True)
             options["mean"] = runs.each_run(runs.choose([mean])) if mean else None
-        model = fit_covariance(space, runs.theta, **options)
+        model = jaxemu.fit_covariance(space, runs.theta, **options)
 
-    save_model(dataclasses.replace(model, info=Info(model.info, data=record)), out, overwrite)
+    info = Info(model.info, data=record.as_info(runs))
+    save_model(dataclasses.replace(model, info=info), out, overwrite)
     say(f"Wrote {out}. Check it with: jaxemu validate {shlex.quote(str(out))}")
 
 
-def _kind_by_name(names: list[str], runs: "Data") -> Kind:
-    if names == ["power"] and {"k", "z"} <= set(runs.names):
-        return "power"
-    kinds: dict[tuple[str, ...], Kind] = {
-        ("covariance",): "covariance",
-        ("realizations",): "realizations",
-    }
-    return kinds.get(tuple(names), "plain")
+def _kind_by_name(outputs: list[str], arrays: list[str]) -> Kind:
+    """An output that is called after a kind has that kind. A spectrum also needs k and z."""
+    named: list[Kind] = ["covariance", "realizations"]
+    if {"k", "z"} <= set(arrays):
+        named.append("power")
+    return next((kind for kind in named if outputs == [kind]), "plain")
 
 
-def _refuse_unused(kind: Kind, kinds: tuple[Kind, ...], options: dict[str, Any]) -> None:
-    for option, value in options.items():
+def _require_kind(kind: Kind, kinds: list[Kind], **options: Any) -> None:
+    """Refuse any of these options that was given, unless `kind` is one of the `kinds`."""
+    for name, value in options.items():
         if kind not in kinds and value is not None and value is not False:
+            option = name.replace("_", "-")
             raise ValueError(f"--{option} goes with --kind {' or '.join(kinds)}, not {kind}.")
 
 
-def _refuse_unstated(unused: dict[str, Any], space: "Space", options: dict[str, Any]) -> None:
-    """A spectrum holds w_0, w_a and the neutrinos at defaults, which the design must not deny."""
+def _refuse_unstated(
+    unused: dict[str, Any], space: "jaxemu.Space", options: dict[str, Any]
+) -> None:
+    """Refuse a design with a w_0, w_a or neutrino mass that the model would silently ignore."""
     from jaxemu.cosmo.quantities import DEFAULTS, MEANINGS
 
     stated = [options["names"].get(name, name) for name in (*space.names, *options["fixed"])]
@@ -184,9 +173,3 @@ def _refuse_unstated(unused: dict[str, Any], space: "Space", options: dict[str, 
                 f"The design gives {name}, but the ranges do not, so the model would take "
                 f"{meaning} = {DEFAULTS[meaning]:g}. Give {name} a range or a fixed value."
             )
-
-
-def _held(varied: tuple[str, ...], fixed: dict[str, Any], runs: "Data") -> dict[str, Any]:
-    """Unless h is varied or fixed, the built-in simulator takes it from the acoustic scale."""
-    from_camb = {"power", "linear", "h", "A_s"} <= set(runs.names)
-    return {"h": "cmb", **fixed} if from_camb and "h" not in varied else fixed

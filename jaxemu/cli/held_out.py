@@ -2,63 +2,47 @@
 
 from functools import singledispatch
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxemu.cli.data import Data, read_data
-from jaxemu.cli.grids import difference, differing_run
-from jaxemu.cli.record import Record
-from jaxemu.cli.selection import Selection
+from jaxemu.cli.selection import Record, Selection
 from jaxemu.cosmo.power.spectrum import PowerSpectrum
+from jaxemu.tables.grids import difference, differing_run
 from jaxemu.tables.ranges import Ranges
 from jaxemu.tables.read import listing
 from jaxemu.tables.text import parse_number
 
 
 def read_test_set(
-    model: Any,
-    source: str,
-    design: Path | None,
-    patterns: list[str],
-    k: str | None,
-    z: str | None,
-    units: str | None,
-    noise: str | None,
+    model: Any, source: str, design: Path | None, given: Selection, units: Any, noise: str | None
 ) -> tuple[tuple[Any, ...], Any]:
-    """The runs and their noise, as `write_report` takes them."""
+    """The runs and their noise, as `write_report` takes them. `given` has --output, --k and --z."""
     record = Record.of(model.info)
     data = read_data(source, design, Ranges(model.space, record.fixed))
-    as_fitted = Selection(**record.selection) if record.selection else Selection([])
-    selection = as_fitted._replace(outputs=_outputs(data, patterns, record.outputs))
-    runs, selection = _runs(model, data, selection, _Grid(k, z, units))
+    given = given._replace(outputs=_outputs(data, given.outputs, record.selection.outputs))
+    runs, selection = _runs(model, data, given, units)
     return runs, noise and selection.noise(data, noise)
 
 
-class _Grid(NamedTuple):
-    """The options that describe the files of a spectrum's test runs."""
-
-    k: str | None
-    z: str | None
-    units: str | None
-
-
 @singledispatch
-def _runs(model: Any, data: Data, selection: Selection, grid: _Grid) -> tuple[Any, Selection]:
-    if any(grid):
+def _runs(model: Any, data: Data, given: Selection, units: str | None) -> tuple[Any, Selection]:
+    """The test runs, and the selection with which they were read."""
+    if given.k or given.z or units:
         raise ValueError("--k, --z and --units need a power spectrum; this is not one.")
-    _require_training_grid(data, selection.outputs, Record.of(model.info))
-    return (data.theta, selection.of(data)), selection
+    _require_training_grid(data, given.outputs, Record.of(model.info))
+    return (data.theta, given.of(data)), given
 
 
 @_runs.register
-def _spectra(
-    pk: PowerSpectrum, data: Data, selection: Selection, grid: _Grid
-) -> tuple[Any, Selection]:
-    selection = selection._replace(k=grid.k or selection.k or "k", z=grid.z or selection.z or "z")
-    if Record.of(pk.info).coordinate_option != "none":
+def _(pk: PowerSpectrum, data: Data, given: Selection, units: str | None) -> tuple[Any, Selection]:
+    record = Record.of(pk.info)
+    _, k, z, k_max = record.selection
+    selection = Selection(given.outputs, given.k or k or "k", given.z or z or "z", k_max)
+    if record.coordinate_option != "none":
         selection.require_one_grid(data)
-    if (stated := selection.units(data, grid.units)) not in (None, pk.units):
+    if (stated := selection.units(data, units)) not in (None, pk.units):
         raise ValueError(
             f"The runs in {data.source} have k in {stated}, but the model was fitted in "
             f"{pk.units}. Convert their k and P."
@@ -67,7 +51,7 @@ def _spectra(
 
 
 def _outputs(data: Data, patterns: list[str], trained: list[str]) -> list[str]:
-    """Columns with the training runs' names come in the training runs' order."""
+    """The test set's outputs. If they have the training runs' names, they come in that order."""
     own = {name.casefold(): name for name in data.names} | {name: name for name in data.names}
     same = [own.get(name, own.get(name.casefold())) for name in trained]
     as_before = [name for name in same if name is not None]
@@ -82,7 +66,8 @@ def _outputs(data: Data, patterns: list[str], trained: list[str]) -> list[str]:
         np.array([*map(parse_number, names)], dtype=float) for names in (trained, chosen)
     )
     are_grids = np.isfinite(ours).all() and np.isfinite(theirs).all()
-    if differing_run([ours, theirs]) is not None if are_grids else not patterns:
+    mismatched = differing_run([ours, theirs]) is not None if are_grids else not patterns
+    if mismatched:
         advice = "Put all runs on one grid" if are_grids else "Name those that match with --output"
         raise ValueError(
             f"The model was fitted to the columns {listing(trained, 8)}, but {data.source} has "
@@ -92,6 +77,7 @@ def _outputs(data: Data, patterns: list[str], trained: list[str]) -> list[str]:
 
 
 def _require_training_grid(data: Data, outputs: list[str], record: Record) -> None:
+    """Each coordinate of the fit must be the same in the test runs, if their files hold it."""
     if record.coordinate_option == "none":
         return
     all_named = record.coordinates and all(own.name in data.names for own in record.coordinates)

@@ -6,17 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
+import jaxemu
 from jaxemu.cli.common import ModelName
 
 
-def info(
+def main(
     model: ModelName,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
     """Describe a model: its parameters, how it was fitted, its scores and its credits."""
-    from jaxemu.loading import load
 
-    fitted = load(model)
+    fitted = jaxemu.load(model)
     limits = fitted.space.limits
     parameters = {own.label(name): [own.low, own.high] for name, own in limits.items()}
     record = {"model": repr(fitted), "parameters": parameters, **fitted.info}

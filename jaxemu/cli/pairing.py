@@ -1,4 +1,8 @@
-"""Which outputs belong to which row of a design. Where that is open to doubt, it is an error."""
+"""Which outputs belong to which row of a design.
+
+Rows are matched by a column that numbers or names the runs, or else in order. A wrong match would
+give a wrong emulator without any sign of it, so every doubtful case is an error.
+"""
 
 import re
 from collections import Counter
@@ -10,12 +14,12 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.campaign import Results
+from jaxemu.campaign.files import read_run_files
+from jaxemu.core.space import Space
 from jaxemu.tables.column_names import NAMED_INDEX, UNNAMED_INDEX, label_rank
+from jaxemu.tables.grids import counts_rows
 from jaxemu.tables.read import Table
 
-_AGREEMENT = 1e-3  # of a column's range, which allows for rounding in one of two copies
-_LEAST_MISFIT = 1e-6  # of an output's variance, so that rounding decides nothing
-_DECISIVE_ODDS = 1000.0
 _FEWEST_TO_NOTICE = 5  # fewer whole numbers can run from 1 to n by chance
 
 
@@ -28,14 +32,13 @@ class Labels(NamedTuple):
 
     @property
     def is_row_index(self) -> bool:
-        """pandas and R write one unasked. It may tell where a row came from, or where it is now."""
+        """Whether this is the index of pandas or R, which may give a row's old or new position."""
         return label_rank(self.column) == UNNAMED_INDEX and self.values == self.numbers
 
     @property
     def only_counts_rows(self) -> bool:
-        count = len(self.values)
         is_index = label_rank(self.column) in (NAMED_INDEX, UNNAMED_INDEX)
-        return is_index and self.values in ([*range(count)], [*range(1, count + 1)])
+        return is_index and self.values == self.numbers and counts_rows(self.numbers)
 
     @property
     def are_in_order(self) -> bool:
@@ -55,7 +58,7 @@ def run_labels(table: Table, parameters: Sequence[str]) -> list[Labels]:
     return found
 
 
-def run_numbers(table: Table, parameters: Sequence[str]) -> Labels | None:
+def _run_numbers(table: Table, parameters: Sequence[str]) -> Labels | None:
     """The column that numbers the runs. Two that have an equal claim must agree."""
     numbered = [labels for labels in run_labels(table, parameters) if labels.numbers]
     if not numbered:
@@ -73,21 +76,31 @@ def run_numbers(table: Table, parameters: Sequence[str]) -> Labels | None:
 def matching_rows(
     design: Table, count: int, outputs: Table, parameters: Sequence[str]
 ) -> list[int | None] | None:
-    """For each of the design's `count` rows, its row of outputs; None to take them in order."""
+    """The row of `outputs` for each of the design's `count` rows, or None for a missing run.
+
+    The result is None if the rows are to be paired in order.
+    """
     if (rows := _rows_by_common_labels(design, outputs, parameters)) is not None:
         return rows
-    first, second = (_telling_numbers(table, parameters) for table in (design, outputs))
+    first, second = (_informative_numbers(table, parameters) for table in (design, outputs))
     if first and second:
         if first.numbers == second.numbers:
             return None
         indices = [labels for labels in (first, second) if labels.is_row_index]
         if not indices or (len(indices) == 2 and first.are_in_order and second.are_in_order):
             return _rows_by_label(first.numbers, second.numbers, outputs.path)
-    if not all(name in outputs for name in parameters):  # or else they confirm the order
+    # Parameters beside the outputs would confirm the order. Without them it must be beyond doubt.
+    if not all(name in outputs for name in parameters):
         _require_order(design, first, count, outputs.path, parameters)
         _require_order(outputs, second, count, design.path, parameters)
-        if first and second and len(second.numbers) == count:
-            _require_same_gaps(first, second, outputs.path)
+        ours, theirs = (labels.numbers if labels else [] for labels in (first, second))
+        # Run numbers and an index of rows may start anywhere, but must skip the same runs.
+        both_number_all = len(ours) == len(theirs) == count
+        if both_number_all and np.ptp(np.subtract(ours, theirs)):
+            raise ValueError(
+                f"{outputs.path} and the design seem to lack different runs. "
+                "Number the runs of both in a column called run."
+            )
     if second and len(second.numbers) < count:
         in_row_order = first is None or first.numbers == [*range(count)]
         if not (in_row_order and 0 in second.numbers):
@@ -97,17 +110,6 @@ def matching_rows(
             )
         return _rows_by_label(range(count), second.numbers, outputs.path)
     return None
-
-
-def require_agreement(name: str, ours: np.ndarray, theirs: np.ndarray, source: str) -> None:
-    """A column that stands both in the design and beside the outputs must be the same."""
-    allowed = _AGREEMENT * (np.ptp(ours) or abs(ours).max())
-    if theirs.shape != ours.shape or abs(theirs - ours).max() > allowed:
-        raise ValueError(
-            f"{source} and the design disagree about {name}, so their runs may be mismatched. "
-            "Number the runs alike, in a column called run; if these are two quantities, "
-            "rename one."
-        )
 
 
 def require_same_columns(design: Table, outputs: Table, parameters: Sequence[str]) -> None:
@@ -126,59 +128,25 @@ def require_same_columns(design: Table, outputs: Table, parameters: Sequence[str
             )
 
 
-class FileNumbers:
-    """The numbers in the names of one file for each run, checked against the files that exist."""
-
-    def __init__(self, pattern: str, design: Table, count: int, parameters: Sequence[str]) -> None:
-        self._pattern = pattern
-        self._design = design.path
-        rows = [*range(count)]
-        labels = run_numbers(design, parameters)
-        if labels is None or (labels.is_row_index and labels.numbers == rows):
-            _require_order(design, None, count, Path(pattern), parameters)
-            labels = None
-        self._column = labels.column if labels else None
-        self.numbers = labels.numbers if labels else rows
-        # `jaxemu run` counts the rows from 0, and many scripts count them from 1.
-        self._rival = rows if labels else [row + 1 for row in rows]
-
-        shifted = [[number + step for number in self.numbers] for step in (-1, 1)]
-        tried = {*self.numbers, *rows, *shifted[0], *shifted[1]}
-        self._present = {number for number in tried if number >= 0 and self._exists(number)}
-        strays = self._present - set(self.numbers)
-        fits_another = any(self._present <= set(other) for other in (rows, *shifted))
-        if strays and (fits_another or not labels):
-            stray = pattern.format(run=min(strays))
-            raise self._doubt(f"The files include {stray}, which is no run of the design")
-
-    def confirm(self, results: Results, unit_design: Float[np.ndarray, "n d"]) -> None:
-        """If the files fit two numberings, their outputs must rule out the wrong one."""
-        if self._rival == self.numbers or not self._present <= set(self._rival):
-            return
-        ours, theirs = (
-            unit_design[[numbering.index(run) for run in results.runs]]
-            for numbering in (self.numbers, self._rival)
+def paired_files(
+    pattern: str, design: Table, theta: Float[np.ndarray, "n d"], space: Space
+) -> Results:
+    """Read one file for each run, numbered by the design's column or else by its rows."""
+    rows = list(range(len(theta)))
+    labels = _run_numbers(design, space.names)
+    if labels is None or (labels.is_row_index and labels.numbers == rows):
+        _require_order(design, None, len(theta), Path(pattern), space.names)
+        advice = (
+            f"The rows of {design.path} count from 0, and the files may count from 1. "
+            "Give the design a column called run, with the files' numbers."
         )
-        if (ours != theirs).any() and _log_odds(ours, theirs, results) < np.log(_DECISIVE_ODDS):
-            raise self._doubt(f"The files {self._pattern} can be numbered in two ways")
-
-    def _exists(self, number: int) -> bool:
-        try:
-            return Path(self._pattern.format(run=number)).exists()
-        except (KeyError, IndexError, ValueError, AttributeError):  # `gather` explains the pattern
-            return False
-
-    def _doubt(self, finding: str) -> ValueError:
-        if self._column is None:
-            return ValueError(
-                f"{finding}. The rows of {self._design} count from 0, and the files may count "
-                "from 1. Give the design a column called run, with the files' numbers."
-            )
-        return ValueError(
-            f"{finding}. They may follow {_called(self._column)} of {self._design}, or count its "
-            "rows from 0, as `jaxemu run` does. If they count the rows, remove that column. If "
-            "not, put their numbers in it, sort by it, and keep only the rows that have a file."
-        )
+        return read_run_files(pattern, space, theta, None, [row + 1 for row in rows], advice)
+    advice = (
+        f"They may follow {_called(labels.column)} of {design.path}, or count its rows from 0, as "
+        "`jaxemu run` does. If they count the rows, remove that column. If not, put their numbers "
+        "in it, sort by it, and keep only the rows that have a file."
+    )
+    return read_run_files(pattern, space, theta, labels.numbers, rows, advice)
 
 
 def _called(column: str) -> str:
@@ -188,7 +156,7 @@ def _called(column: str) -> str:
 def _rows_by_common_labels(
     design: Table, outputs: Table, parameters: Sequence[str]
 ) -> list[int | None] | None:
-    """By a column that both tables have. An index counts only if neither has anything better."""
+    """Match by a column that both tables have. An index is used only if neither has more."""
     ours, theirs = (run_labels(table, parameters) for table in (design, outputs))
     pairs = [
         (own, other)
@@ -236,8 +204,9 @@ def _numbers_in(words: list[str]) -> list[int]:
     return [int(digits) for digits in varying[0]]
 
 
-def _telling_numbers(table: Table, parameters: Sequence[str]) -> Labels | None:
-    labels = run_numbers(table, parameters)
+def _informative_numbers(table: Table, parameters: Sequence[str]) -> Labels | None:
+    """The run numbers, unless they are an index that only counts the rows."""
+    labels = _run_numbers(table, parameters)
     return None if labels is None or labels.only_counts_rows else labels
 
 
@@ -271,17 +240,11 @@ def _require_order(
     )
 
 
-def _require_same_gaps(ours: Labels, theirs: Labels, source: Path) -> None:
-    """Run numbers and an index of rows may start anywhere, but must skip the same runs."""
-    if np.ptp(np.subtract(ours.numbers, theirs.numbers)):
-        raise ValueError(
-            f"{source} and the design seem to lack different runs. "
-            "Number the runs of both in a column called run."
-        )
-
-
 def _unnamed_numbers(table: Table, count: int, parameters: Sequence[str]) -> str:
-    """A column that holds 0 to n - 1, or 1 to n, out of order: run numbers under another name."""
+    """Describe a column that holds 0 to n - 1, or 1 to n, out of order, if there is one.
+
+    Such a column is likely to be run numbers under a name that is not known.
+    """
     if table.is_unnamed:
         values = table[""]
         columns = {_called(""): values[:, 0]} if values.ndim == 2 else {}
@@ -290,9 +253,8 @@ def _unnamed_numbers(table: Table, count: int, parameters: Sequence[str]) -> str
         whole = [name for name in names if _could_count(table.preview(name), count)]
         columns = {_called(name): table[name] for name in whole}
     for name, column in columns.items():
-        counted = column - column.min(initial=1)
-        is_numbering = column.min(initial=2) in (0, 1) and set(counted) == set(range(len(column)))
-        if is_numbering and len(column) >= _FEWEST_TO_NOTICE and (np.diff(column) < 0).any():
+        is_shuffled = counts_rows(np.sort(column)) and not counts_rows(column)
+        if is_shuffled and len(column) >= _FEWEST_TO_NOTICE:
             return name
     return ""
 
@@ -300,26 +262,3 @@ def _unnamed_numbers(table: Table, count: int, parameters: Sequence[str]) -> str
 def _could_count(values: np.ndarray, count: int) -> bool:
     """A quick look, which spares reading the columns that cannot be run numbers."""
     return len(set(values)) == len(values) and set(values) <= set(range(count + 1))
-
-
-def _log_odds(
-    ours: Float[np.ndarray, "n d"], theirs: Float[np.ndarray, "n d"], results: Results
-) -> float:
-    """How much better a linear trend explains a typical output at `ours` than at `theirs`."""
-    rows = [
-        np.concatenate([*map(np.ravel, out.values())]) if isinstance(out, dict) else out.ravel()
-        for out in results.outputs
-    ]
-    freedom = len(ours) - ours.shape[1] - 1
-    if freedom < 1 or len({len(row) for row in rows}) > 1:
-        return 0.0
-    y = np.array(rows)
-    y = y[:, np.ptp(y, axis=0) > 0]
-    y = (y - y.mean(axis=0)) / y.std(axis=0)
-
-    def log_misfit(design: np.ndarray) -> np.ndarray:
-        terms = np.c_[np.ones(len(design)), design]
-        residuals = y - terms @ np.linalg.lstsq(terms, y)[0]
-        return np.log((residuals**2).mean(axis=0) + _LEAST_MISFIT)
-
-    return freedom / 2 * float(np.mean(log_misfit(theirs) - log_misfit(ours))) if y.size else 0.0

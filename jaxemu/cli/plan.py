@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+import jaxemu
 from jaxemu.cli.common import Seed, parse_axis
-
-if TYPE_CHECKING:
-    from jaxemu.covariance.planner import Plan
 
 _NOTES = """\
 KL is KL(true || predicted) of the whole matrix, in nats, as the median over the domain, and sigma
@@ -19,7 +17,7 @@ point, fitted jointly and alone. They take the basis as known, so what a joint f
 it does not save on the whole matrix."""
 
 
-def plan(
+def main(
     model: Annotated[
         Path, typer.Argument(metavar="MODEL", help="A covariance model of what you expect to find.")
     ],
@@ -42,15 +40,16 @@ def plan(
     seed: Seed = 0,
 ) -> None:
     """Forecast how many mocks a parameter-dependent covariance needs."""
-    from jaxemu.covariance import planner
-    from jaxemu.loading import load
 
     stated = {"kl": kl, "sigma_error": sigma_error, "mode_error": mode_error}
     limits = {name: limit for name, limit in stated.items() if limit is not None}
     if not all(limit > 0 for limit in limits.values()):
         raise ValueError("--kl, --sigma-error and --mode-error must be positive.")
     sizes = _whole_numbers(points, "--points"), _whole_numbers(realizations, "--realizations")
-    forecast = planner.plan(load(model), *sizes, known_mean=known_mean, trials=trials, seed=seed)
+    expected = jaxemu.load(model)
+    forecast = jaxemu.covariance.plan(
+        expected, *sizes, known_mean=known_mean, trials=trials, seed=seed
+    )
     print(*_table(forecast), "", _NOTES, sep="\n")
     if limits:
         best = forecast.cheapest(**limits, point_cost=point_cost)
@@ -67,7 +66,7 @@ def _whole_numbers(text: str, option: str) -> list[int]:
     return [round(value) for value in values]
 
 
-def _table(forecast: "Plan") -> Iterator[str]:
+def _table(forecast: "jaxemu.covariance.Plan") -> Iterator[str]:
     columns = {"KL": forecast.kl, "one point": forecast.sample_kl, "sigma": forecast.sigma_error}
     for name, modes in (("d1", forecast.d_modes), ("phi1", forecast.phi_modes)):
         columns[f"{name} joint"] = modes.joint[..., 0, 1]

@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
+import jaxemu
 from jaxemu.cli.common import ModelName, Overwrite, Units, check_output, say
 
 
-def predict(
+def main(
     model: ModelName,
     values: Annotated[
         list[str] | None,
@@ -43,30 +44,26 @@ def predict(
     jaxemu predict coyote omega_m=0.14 omega_b=0.022 n_s=0.96 sigma_8=0.8 --k 0.1,1 --z 0
     jaxemu predict model.npz --table points.csv --errors --out predictions.h5
     """
-    if out is not None:
-        check_output(out, overwrite)
-
     import jax
 
     from jaxemu.cli.evaluation import Points, at_each_row, at_one_point, target_of
-    from jaxemu.loading import load
-    from jaxemu.tables.write import BlockTable, write_blocks, writer_for
+    from jaxemu.tables.write import BlockTable, writer_for
 
     if out is not None:
+        check_output(out, overwrite)
         writer_for(out)
-    fitted = load(model)
+    fitted = jaxemu.load(model)
     float64 |= fitted.needs_float64 or not fitted.fits_float32
     with jax.enable_x64(float64):
         target = target_of(fitted, k, z, units, linear, errors)
         points = Points(fitted, target, values or [], table)
         if table is None:
-            blocks = iter([at_one_point(target, points)])
+            rows = BlockTable([at_one_point(target, points)])
         else:
             blocks = at_each_row(target, points, progress=out is not None)
-        axes = {} if table is None else target.axes
-        headings = {} if table is None else target.headings
+            rows = BlockTable(blocks, target.axes, target.headings)
         if out is None:
-            sys.stdout.writelines(BlockTable(blocks, axes, headings).text(","))
+            sys.stdout.writelines(rows.text(","))
         else:
-            write_blocks(out, blocks, axes, headings)
+            rows.write(out)
             say(f"Wrote {out}.")

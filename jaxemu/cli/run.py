@@ -6,21 +6,18 @@ import shlex
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
+import jaxemu
 from jaxemu.cli.common import RangesFile, parse_axis, say
 
-if TYPE_CHECKING:
-    import numpy as np
-
-    from jaxemu.tables.ranges import Ranges
-
-_K, _Z = "0.001:5:200", "0:2:11"
+_K = "0.001:5:200"
+_Z = "0:2:11"
 
 
-def run(
+def main(
     ranges: RangesFile,
     design: Annotated[Path, typer.Argument(metavar="DESIGN", help="A table, one row a run.")],
     out: Annotated[
@@ -88,26 +85,41 @@ def run(
     if camb is None and (k or z):
         raise ValueError("--k and --z go with --camb.")
 
-    from jaxemu import campaign
     from jaxemu.campaign.command import Command
     from jaxemu.campaign.driver import Execution, open_campaign
-    from jaxemu.cli.parameters import design_table, parameters
+    from jaxemu.cli.data import RANGES_COPY, checked_design, design_table
+    from jaxemu.core.atomic import atomic_write
     from jaxemu.tables.ranges import read_ranges
 
     space, fixed = given = read_ranges(ranges)
-    theta = parameters(design_table(design, given), given)
+    theta = checked_design(design_table(design, given), given)
     simulator: Any
     if command is not None:
         simulator = Command(command, space.names, fixed)
     elif function is not None:
         simulator = _with_fixed(_load_function(function, by_value=bool(scheduler)), fixed)
     else:
-        simulator = _camb(camb, k or _K, z or _Z, given, theta)
+        if importlib.util.find_spec("camb") is None:
+            raise ValueError("--camb needs CAMB: pip install 'jaxemu[camb]'.")
+        axes = parse_axis(k or _K, "--k", logarithmic=True), parse_axis(z or _Z, "--z")
+        simulator = jaxemu.cosmo.CambSimulator(*axes, recipe=cast(Any, camb), fixed=fixed)
+        simulator.complete(dict(zip(space.names, theta[0].tolist(), strict=True)))  # checks names
 
     execution = None if export else Execution(simulator, workers, scheduler, timeout)
-    _require_same_fixed(out, given)
+    # The campaign keeps a copy of the ranges, for `jaxemu fit` and for a resume to check.
+    copy = out / RANGES_COPY
+    before = read_ranges(copy) if copy.exists() else given
+    if before.fixed != fixed:
+        raise ValueError(
+            f"The runs in {out} were made with {before.fixed} fixed, not {fixed}. "
+            "Choose another folder."
+        )
     with open_campaign(simulator, space, theta, out, retry or export, accept_change) as opened:
-        _copy_ranges(out, ranges, given)
+        if not copy.exists():
+            with atomic_write(copy) as file:
+                file.write(ranges.read_bytes())
+        if before.space.limits != space.limits:
+            say(f"Warning: {copy} has the earlier ranges. Give the new ones to fit with --ranges.")
         if execution is None:
             jobs = opened.export(simulator)
             submit = f"Submit with: sbatch --array={jobs.indices} {shlex.quote(str(jobs.script))}"
@@ -118,44 +130,15 @@ def run(
         except KeyboardInterrupt:
             say(f"The finished runs are in {out}. Repeat the command to resume.")
             raise
-    results = campaign.collect(out)
+    results = jaxemu.campaign.collect(out)
     if not len(results.runs):
         raise ValueError(f"No run finished. Their errors are in {out / 'failed'}.")
     errors = f" The others' errors are in {out / 'failed'}." if results.failed else ""
     say(f"{len(results.runs)} finished runs are in {out}.{errors}")
 
 
-def _require_same_fixed(out: Path, given: "Ranges") -> None:
-    before = _earlier_ranges(out) or given
-    if before.fixed != given.fixed:
-        raise ValueError(
-            f"The runs in {out} were made with {before.fixed} fixed, not {given.fixed}. "
-            "Choose another folder."
-        )
-
-
-def _copy_ranges(out: Path, ranges: Path, given: "Ranges") -> None:
-    """Leave the ranges in the campaign, for `jaxemu fit` and for a resume to check."""
-    from jaxemu.cli.parameters import RANGES_COPY
-    from jaxemu.core.atomic import atomic_write
-
-    copy = out / RANGES_COPY
-    before = _earlier_ranges(out)
-    if before is None:
-        with atomic_write(copy) as file:
-            file.write(ranges.read_bytes())
-    elif before.space.limits != given.space.limits:
-        say(f"Warning: {copy} has the earlier ranges. Give the new ones to fit with --ranges.")
-
-
-def _earlier_ranges(out: Path) -> "Ranges | None":
-    from jaxemu.cli.parameters import RANGES_COPY
-    from jaxemu.tables.ranges import read_ranges
-
-    return read_ranges(out / RANGES_COPY) if (out / RANGES_COPY).exists() else None
-
-
 def _load_function(where: str, by_value: bool) -> Callable[..., Any]:
+    """Import the function that --function names. `by_value` sends its module to Dask's workers."""
     source, _, name = where.rpartition(":")
     if not source:
         raise ValueError(f"--function takes FILE.py:NAME or MODULE:NAME, not {where!r}.")
@@ -178,14 +161,3 @@ def _load_function(where: str, by_value: bool) -> Callable[..., Any]:
 
 def _with_fixed(function: Callable[..., Any], fixed: Mapping[str, Any]) -> Callable[..., Any]:
     return (lambda params: function({**fixed, **params})) if fixed else function
-
-
-def _camb(recipe: Any, k: str, z: str, given: "Ranges", theta: "np.ndarray") -> Callable[..., Any]:
-    if importlib.util.find_spec("camb") is None:
-        raise ValueError("--camb needs CAMB: pip install 'jaxemu[camb]'.")
-    from jaxemu.cosmo.power.camb import CambSimulator
-
-    axes = parse_axis(k, "--k", logarithmic=True), parse_axis(z, "--z")
-    simulator = CambSimulator(*axes, recipe=recipe, fixed=given.fixed)
-    simulator.complete(dict(zip(given.space.names, theta[0].tolist(), strict=True)))
-    return simulator

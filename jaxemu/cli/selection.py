@@ -1,20 +1,24 @@
-"""Which arrays a model was fitted to. The model keeps this, to read a test set alike."""
+"""Which arrays a model was fitted to, and what else `jaxemu fit` knew about its data.
 
-from typing import NamedTuple
+The model keeps this. With it `validate` reads a test set alike, and `predict` names its columns.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxemu.cli.common import parse_axis
 from jaxemu.cli.data import Data
-from jaxemu.cli.grids import difference, differing_run
 from jaxemu.cli.units import spectrum_units
 from jaxemu.tables.column_names import is_redshift, is_wavenumber
+from jaxemu.tables.grids import Coordinate, difference, differing_run
 
-_TYPED = 1e-3  # the relative difference that typing few digits can make
+_TYPING_ERROR = 1e-3  # the relative difference that typing few digits can make
 
 
 class Selection(NamedTuple):
-    """For a power spectrum, `k` and `z` are numbers as text, or the names of arrays."""
+    """The arrays to emulate. For a power spectrum, `k` and `z` are numbers as text, or names."""
 
     outputs: list[str]
     k: str | None = None
@@ -41,10 +45,10 @@ class Selection(NamedTuple):
 
     def units(self, data: Data, given: str | None) -> str | None:
         """The units of a power spectrum, from the files or from --units. None if neither says."""
-        named = self.k is not None and not _is_numeric(self.k)
-        wavenumbers = (
-            data.choose([str(self.k)]) if named else [*filter(is_wavenumber, data.names)][:1]
-        )
+        if self.k is None or _is_numeric(self.k):
+            wavenumbers = [*filter(is_wavenumber, data.names)][:1]
+        else:
+            wavenumbers = data.choose([self.k])
         return spectrum_units(data, wavenumbers, self.outputs, given)
 
     def require_one_grid(self, data: Data) -> None:
@@ -62,6 +66,7 @@ class Selection(NamedTuple):
             _require_listed("--z", [z, np.repeat(z, len(k))], listed, data.source, offset=1)
 
     def noise(self, data: Data, given: str) -> float | np.ndarray:
+        """The standard deviations that --noise gives, as a number or as an array's name."""
         return float(given) if _is_numeric(given) else self.of(data, data.choose([given]))
 
     def _all_axes(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
@@ -84,10 +89,10 @@ def _axis(data: Data, given: str, option: str) -> np.ndarray:
 def _require_listed(
     option: str, forms: list[np.ndarray], listed: dict[str, np.ndarray], source: str, offset: int
 ) -> None:
-    """One of the `listed` arrays of the right size must be the typed axis.
+    """If the files list an axis that was also typed, the two must agree.
 
-    `forms` are that axis itself, and as a column beside every value of the spectra.
-    Both get `offset` added, so that redshifts are compared as 1 + z.
+    `forms` are the typed axis, and the same as a column of a long table of z, k and P. `offset` is
+    added to both sides, so that redshifts are compared as 1 + z.
     """
     pairs = [
         (name, form, values.ravel())
@@ -95,7 +100,7 @@ def _require_listed(
         for form in forms
         if values.size == form.size
     ]
-    if pairs and all(differing_run([a + offset, b + offset], _TYPED) for _, a, b in pairs):
+    if pairs and all(differing_run([a + offset, b + offset], _TYPING_ERROR) for _, a, b in pairs):
         name, typed, values = pairs[0]
         raise ValueError(
             f"{option} differs from {name} in {source}: {difference(typed, values)}. "
@@ -105,3 +110,34 @@ def _require_listed(
 
 def _is_numeric(text: str) -> bool:
     return set(text) <= set("0123456789.,:+-eE") and any(map(str.isdigit, text))
+
+
+class Record(NamedTuple):
+    """The entry `data` of a model's `info`, whose keys are part of the file format.
+
+    Each part is empty for a model that was fitted from Python.
+    """
+
+    selection: Selection
+    coordinate_option: str | None
+    coordinates: list[Coordinate]
+    fixed: dict[str, float | str]
+    # The design's other columns, each with its value if that was the same in every run
+    unused: dict[str, float | None]
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any]) -> "Record":
+        kept = info.get("data") or {}
+        return cls(
+            Selection(**kept.get("selection", {"outputs": []})),
+            kept.get("coordinate_option"),
+            [Coordinate(**coordinate) for coordinate in kept.get("coordinates", ())],
+            kept.get("fixed", {}),
+            kept.get("unused", {}),
+        )
+
+    def as_info(self, data: Data) -> dict[str, Any]:
+        entry = {"runs": data.runs, "left_out": data.left_out, **self._asdict()}
+        entry["selection"] = self.selection._asdict()
+        entry["coordinates"] = [coordinate._asdict() for coordinate in self.coordinates]
+        return entry

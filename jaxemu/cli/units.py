@@ -44,7 +44,7 @@ def spectrum_units(
 def _statements(
     data: Data, wavenumbers: Sequence[str], spectra: Sequence[str]
 ) -> Iterator[tuple[str | None, str]]:
-    """Units, each with the place that states them. None stands for a mere mention of h/Mpc."""
+    """Yield each statement of units, and where it is. None is a mention of h/Mpc for no column."""
     tables: list[Table | None] = [*data.tables()]
     for table in tables or [None]:  # a campaign of a function has only its arrays' names
         source = data.source if table is None else table.path
@@ -64,8 +64,9 @@ def _statements(
 
 
 def _of_column(name: str, unit: str, place: str) -> str | None:
-    bare, attached = name_and_unit(name)
-    bare, unit = _plain(bare), _plain(f"{attached} {unit}")
+    """The units that a column's name or unit states, if any. `place` describes it in a message."""
+    bare, attached = map(_plain, name_and_unit(name))
+    unit = f"{attached} {_plain(unit)}"
     if re.search(r"(?<!m)pc", unit) or re.search(r"[^a-z]h?[kg]pc", bare):
         raise ValueError(f"{place}, but lengths must be in Mpc or Mpc/h. Convert it.")
     if _K_OVER_H.search(bare) or _H_BESIDE_MPC.search(bare) or _H_BESIDE_MPC.search(unit):

@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+import jaxemu
 from jaxemu.cli.common import (
     DesignFile,
     FileUnits,
     ModelName,
+    Noise,
     Outputs,
     Overwrite,
     Redshifts,
@@ -18,7 +20,7 @@ from jaxemu.cli.common import (
 )
 
 
-def validate(
+def main(
     model: ModelName,
     out: Annotated[Path, typer.Option("--out", "-o", help="The report.")] = Path("report.html"),
     test: Annotated[
@@ -32,10 +34,7 @@ def validate(
     k: Wavenumbers = None,
     z: Redshifts = None,
     units: FileUnits = None,
-    noise: Annotated[
-        str | None,
-        typer.Option(help="The test runs' standard deviation: a number or an array's name."),
-    ] = None,
+    noise: Noise = None,
     folds: Annotated[
         int | None, typer.Option(min=2, help="Also validate by this many new fits.")
     ] = None,
@@ -57,13 +56,14 @@ def validate(
         )
 
     from jaxemu.cli.held_out import read_test_set
-    from jaxemu.loading import load
+    from jaxemu.cli.selection import Selection
     from jaxemu.report import write_report
 
-    fitted = load(model)
-    runs, scatter = None, None
+    fitted = jaxemu.load(model)
+    runs = scatter = None
     if test is not None:
-        runs, scatter = read_test_set(fitted, test, design, output or [], k, z, units, noise)
+        given = Selection(output or [], k, z)
+        runs, scatter = read_test_set(fitted, test, design, given, units, noise)
     title = f"Report on {Path(model).name}"
     verdict = write_report(fitted, out, test=runs, test_noise=scatter, folds=folds, title=title)
     print(*verdict, sep="\n")

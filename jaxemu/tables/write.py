@@ -26,14 +26,32 @@ _NUMBERS_AT_ONCE = 2**17  # how many are turned into text in one step
 
 
 class BlockTable:
-    """A table whose rows come in blocks, and can be read once. `write_blocks` has the arguments."""
+    """A table whose rows come in blocks, and can be written once.
 
-    def __init__(self, blocks: Iterable[Block], axes: Block, headings: Headings) -> None:
+    A column may have any trailing shape. Text formats spread it over the columns `name[i,j]`.
+    `axes` are small arrays that belong to no row, such as k. Text formats keep them in comments.
+    `headings` are other names for the spread columns of a text format, and replace those comments.
+    """
+
+    def __init__(
+        self, blocks: Iterable[Block], axes: Block | None = None, headings: Headings | None = None
+    ) -> None:
         rest = iter(blocks)
         self.first = next(rest)
         self.blocks = chain([self.first], rest)
-        self.axes = axes
-        self.headings = headings
+        self.axes = axes or {}
+        self.headings = headings or {}
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Write the table, atomically, in the format that the file's suffix names."""
+        writer = writer_for(path)
+        if twice := set(self.first) & set(self.axes):
+            raise ValueError(f"{path} cannot hold two arrays called {twice.pop()}.")
+        try:
+            with atomic_write(path) as file:
+                writer(file, self)
+        except OSError as error:
+            raise OSError(f"{path} cannot be written: {error.strerror or error}.") from error
 
     def flat_names(self) -> list[str]:
         """A name for each column of a text file."""
@@ -57,30 +75,7 @@ class BlockTable:
 
 def write_table(path: str | os.PathLike[str], columns: Block) -> None:
     """Write named columns, atomically, in the format that the file's suffix names."""
-    write_blocks(path, [columns])
-
-
-def write_blocks(
-    path: str | os.PathLike[str],
-    blocks: Iterable[Block],
-    axes: Block | None = None,
-    headings: Headings | None = None,
-) -> None:
-    """Write blocks of rows as one table.
-
-    A column may have any trailing shape. Text formats spread it over the columns `name[i,j]`.
-    `axes` are small arrays that belong to no row, such as k. Text formats keep them in comments.
-    `headings` are other names for the spread columns of a text format, and replace those comments.
-    """
-    write = writer_for(path)
-    table = BlockTable(blocks, axes or {}, headings or {})
-    if twice := set(table.first) & set(table.axes):
-        raise ValueError(f"{path} cannot hold two arrays called {twice.pop()}.")
-    try:
-        with atomic_write(path) as file:
-            write(file, table)
-    except OSError as error:
-        raise OSError(f"{path} cannot be written: {error.strerror or error}.") from error
+    BlockTable([columns]).write(path)
 
 
 def writer_for(path: str | os.PathLike[str]) -> Callable[[BinaryIO, BlockTable], None]:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxemu.tables.read import Table, read_design, read_output
-from jaxemu.tables.write import write_blocks, write_table
+from jaxemu.tables.write import BlockTable, write_table
 
 NAMES = ("omega_m", "w_0")
 THETA = np.array([[0.12, -1.25], [0.135, -1.0], [0.15, -0.75]])
@@ -124,7 +124,7 @@ def test_blocks_are_read_by_other_libraries(tmp_path):
     y, k = np.arange(30, dtype=np.float32).reshape(5, 2, 3) / 7, np.array([0.1, 0.2, 0.3])
     for suffix in SUFFIXES:
         blocks = ({"a": np.arange(5.0)[rows], "y": y[rows]} for rows in (slice(2), slice(2, 5)))
-        write_blocks(tmp_path / f"t{suffix}", blocks, {"k": k})
+        BlockTable(blocks, {"k": k}).write(tmp_path / f"t{suffix}")
     with np.load(tmp_path / "t.npz") as npz, h5py.File(tmp_path / "t.h5") as hdf5:
         for file in (npz, hdf5):
             np.testing.assert_array_equal(file["y"], y)

@@ -1,4 +1,8 @@
-"""The coordinate that runs' outputs are tabulated on, which must be the same in every run."""
+"""The coordinate that the runs' outputs are tabulated on, such as k, which all runs must share.
+
+Files seldom say which array that is. It is recognised by its name, by standing first in the file,
+or by rising in even steps.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +20,7 @@ Arrays = Sequence[np.ndarray]  # one for each run
 class Coordinate(NamedTuple):
     """The values along an axis of a run's output. The last axis is -1.
 
-    `axis` is None for the edges of bins, for an axis's second coordinate, and where two fit.
+    `axis` is None for bin edges, for a second coordinate of one axis, and if two axes would fit.
     """
 
     name: str
@@ -30,12 +34,16 @@ def common_grid(
     shapes: Sequence[tuple[int, ...]],
     runs: Sequence[int],
     first: str | None,
+    advice: str,
 ) -> list[Coordinate]:
-    """The coordinates among the `others`, the arrays that are not emulated.
+    """Find the outputs' coordinates among the `others`, the arrays that are not emulated.
 
     `shapes` are those of each run's output, and `first` is the name of the file's first column.
-    Raises ValueError if an axis has no common coordinate, and an array that differs looks like one.
+    An array that looks like a coordinate but differs between runs raises ValueError, with `advice`,
+    unless its axis has another coordinate that the runs do share.
     """
+    if len(set(map(len, shapes))) > 1:
+        return []
     along = {name: own for name, own in others.items() if _lies_along(own, shapes)}
     shared = {name: own[0] for name, own in along.items() if differing_run(own) is None}
     suspects = [
@@ -43,7 +51,7 @@ def common_grid(
         for name, own in along.items()
         if name not in shared and _looks_like_a_grid(name, own, outputs, name == first)
     ]
-    by_place = None if any(map(is_coordinate, suspects)) else first  # a name weighs more
+    by_place = None if any(map(is_coordinate, suspects)) else first  # names outweigh position
     sure = [
         name
         for name, values in shared.items()
@@ -60,13 +68,12 @@ def common_grid(
     for name in suspects:
         is_second_axis = len(sure) < len(shapes[0]) and is_coordinate(name)
         if is_second_axis or _lies_along(along[name], open_shapes):
-            advice = "If it is no coordinate, pass --coordinate none."
             same_in_each_run(name, along[name], runs, advice)
     return on_axes({name: shared[name] for name in sure}, shapes[0])
 
 
 def on_axes(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> list[Coordinate]:
-    """Give each axis an array of its length, unless that could as well be another axis's."""
+    """Give each axis the array that has its length, unless another axis has that length too."""
     free = {size: axis for axis, size in enumerate(shape, -len(shape)) if shape.count(size) == 1}
     return [
         Coordinate(name, free.pop(values.size, None), values.ravel().tolist())
@@ -75,7 +82,7 @@ def on_axes(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> list[Co
 
 
 def differing_run(arrays: Arrays, tolerance: float = _SAME) -> int | None:
-    """The place of the first array that is not the same as the first."""
+    """The index of the first array that differs from `arrays[0]`, or None if none does."""
     first = arrays[0]
     rounding = np.finfo(float).eps * abs(first).max(initial=0)
     for place, other in enumerate(arrays):
@@ -89,6 +96,7 @@ def differing_run(arrays: Arrays, tolerance: float = _SAME) -> int | None:
 def same_in_each_run(
     name: str, arrays: Arrays, runs: Sequence[int], advice: str = ""
 ) -> np.ndarray:
+    """The array that all runs have. If they do not agree, raise ValueError."""
     if (place := differing_run(arrays)) is not None:
         raise ValueError(
             f"Runs {runs[0]} and {runs[place]} have different {name or 'first columns'}: "
@@ -101,7 +109,8 @@ def difference(one: np.ndarray, other: np.ndarray) -> str:
     """Where two grids differ most, for a message."""
     if one.size != other.size:
         return f"{one.size} values against {other.size}"
-    one, other = one.ravel(), other.ravel()
+    one = one.ravel()
+    other = other.ravel()
     place = np.argmax(abs(one - other) / (abs(one) + abs(other) + np.finfo(float).tiny))
     return f"{one[place]:.7g} against {other[place]:.7g}"
 
@@ -114,21 +123,26 @@ def _lies_along(arrays: Arrays, shapes: Sequence[tuple[int, ...]]) -> bool:
     )
 
 
+def counts_rows(values: np.ndarray | Sequence[int]) -> bool:
+    """Whether the values are 0, 1, 2, ... or 1, 2, 3, ..., as in the index of pandas or R."""
+    return any(np.array_equal(np.ravel(values), np.arange(np.size(values)) + i) for i in (0, 1))
+
+
 def _only_counts(name: str, values: np.ndarray) -> bool:
-    """Whether the column just numbers the rows, so that it says nothing of their grid."""
-    counts = values.flat[0] in (0, 1) and (np.diff(values.ravel()) == 1).all()
-    return bool(counts) and (not is_coordinate(name) or stem(name) == "bin")
+    """Whether the column only numbers the rows, so that it says nothing of their grid."""
+    return counts_rows(values) and (not is_coordinate(name) or stem(name) == "bin")
 
 
 def _looks_like_a_grid(name: str, arrays: Arrays, outputs: Sequence[str], is_first: bool) -> bool:
+    """Whether an array that differs between runs is a coordinate, and not a further result."""
     arrays = [np.squeeze(array) for array in arrays]
     if is_error(name) or (name and label_rank(name) is not None):
         return False
     if is_coordinate(name):
         is_shuffled = differing_run([np.sort(array, axis=None) for array in arrays]) is None
         return is_shuffled or all(map(_has_an_ordered_axis, arrays)) or all(map(_repeats, arrays))
-    is_kin = stem(name) and stem(name) in map(stem, outputs)
-    if is_kin or not all(map(_is_monotonic, arrays)):
+    is_another_output = stem(name) and stem(name) in map(stem, outputs)
+    if is_another_output or not all(map(_is_monotonic, arrays)):
         return False
     rises = all(array[0] < array[-1] for array in arrays)
     return rises and (is_first or all(map(_is_even, arrays)))
