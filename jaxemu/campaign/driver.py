@@ -1,25 +1,21 @@
 """Run a simulator over a design, or export the design as a job array."""
 
-import math
-import numbers
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.campaign.cluster import run_on_dask
 from jaxemu.campaign.command import Command, forget_attempts
+from jaxemu.campaign.execution import Execution
 from jaxemu.campaign.fingerprint import VALUE, function_fingerprint
 from jaxemu.campaign.folder import Folder, Outcome, Task, sole_driver
 from jaxemu.campaign.jobs import outdate, take_in_ended_jobs, write_scripts
-from jaxemu.campaign.local import available_cores, run_locally
 from jaxemu.campaign.results import Results, collect
-from jaxemu.campaign.worker import Keep, Simulator, attempt
+from jaxemu.campaign.worker import Simulator
 from jaxemu.core.progress import progress as progress_bar
 
 if TYPE_CHECKING:  # workers import this package, and should not wait for JAX
@@ -91,52 +87,6 @@ def export(
     runner = Command(command, space.names) if isinstance(command, str) else command
     with open_campaign(runner, space, theta, directory, True, accept_change) as campaign:
         return campaign.export(runner)
-
-
-@dataclass(frozen=True)
-class Execution:
-    """What runs, where, and for how long. Bad settings are refused before a folder is touched."""
-
-    simulator: Simulator
-    workers: int | None
-    scheduler: Any
-    timeout: float | None
-
-    def __post_init__(self) -> None:
-        workers = self.workers
-        if not (workers is None or (isinstance(workers, int | np.integer) and workers >= 0)):
-            raise ValueError(f"workers must be a whole number of 0 or more, not {workers!r}.")
-        if workers is not None and self.scheduler is not None:
-            raise ValueError("Give local workers or a scheduler, not both.")
-        if isinstance(self.simulator, Command):
-            if self.scheduler is None:
-                self.simulator.require_program()
-        elif not callable(self.simulator):
-            raise ValueError(
-                f"The simulator must be a function or a command, not {self.simulator!r:.60}."
-            )
-        if self.timeout is not None:
-            if not (isinstance(self.timeout, numbers.Real) and 0 < float(self.timeout) < math.inf):
-                raise ValueError(f"timeout must be a positive number of seconds: {self.timeout!r}.")
-            if self.calls_function_here:
-                raise ValueError(
-                    "A function in this process cannot be stopped, so a timeout needs a worker."
-                )
-
-    @property
-    def calls_function_here(self) -> bool:
-        return self.workers == 0 and not isinstance(self.simulator, Command)
-
-    def dispatch(self, tasks: list[Task], keep: Keep) -> None:
-        """Do the runs, and pass each outcome to `keep` as its run ends."""
-        timeout = None if self.timeout is None else float(self.timeout)
-        if self.workers == 0 or not tasks:
-            for task in tasks:
-                keep(task, attempt(self.simulator, task, timeout))
-        elif self.scheduler is not None:
-            run_on_dask(self.simulator, tasks, self.scheduler, timeout, keep)
-        else:
-            run_locally(self.simulator, tasks, self.workers or available_cores(), timeout, keep)
 
 
 class OpenCampaign(NamedTuple):

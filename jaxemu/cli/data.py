@@ -80,7 +80,7 @@ class Data(abc.ABC):
     runs: list[int]  # the numbers by which messages and reports call the runs
     names: list[str]
     left_out: Sequence[int] = ()
-    design: Table | None  # a campaign has none
+    design: Table | None = None  # a campaign has none
     _first: str | None = None  # the first column of each run's file
 
     @abc.abstractmethod
@@ -192,34 +192,28 @@ def read_data(source: str, design: Path | None, ranges: Ranges) -> Data:
         # A command's own files stay in the folder, and only they state their units.
         folders = map(Folder(source).work, results.runs)
         files = (file for folder in folders for file in folder.glob("output*") if file.is_file())
-        return _RunFiles(source, results, ranges.space, files, None)
+        return _RunFiles(source, results, ranges.space, files)
     if "{" in source and not Path(source).exists():
         if design is None:
             raise ValueError("One file for each run needs --design, the table of their parameters.")
         table = design_table(design, ranges)
         results = paired_files(source, table, checked_design(table, ranges), ranges.space)
         files = (Path(source.format(run=run)) for run in results.runs)
-        return _RunFiles(source, results, ranges.space, files, table)
+        data = _RunFiles(source, results, ranges.space, files)
+        data.design = table
+        return data
     return _Columns(source, design, ranges)
 
 
 class _RunFiles(Data):
     """Runs that each have a file of their own, in a campaign's folder or not."""
 
-    def __init__(
-        self,
-        source: str,
-        results: Results,
-        space: Space,
-        files: Iterable[Path],
-        design: Table | None,
-    ) -> None:
+    def __init__(self, source: str, results: Results, space: Space, files: Iterable[Path]) -> None:
         if not results.outputs:
             raise ValueError(f"{source} has no finished run.")
         if results.pending and not results.failed:  # failures come with their own warning
             warnings.warn(str(results), stacklevel=1)
         self.source = source
-        self.design = design
         self.runs = results.runs.tolist()
         self.theta = space.stack(dict(zip(results.names, results.theta.T, strict=True)))
         self.left_out = sorted([*results.failed, *results.pending])
@@ -294,8 +288,8 @@ class _Columns(Data):
     def _pair(self, design: Table, names: Sequence[str]) -> None:
         """Match the outputs' rows to the design's, and leave out the runs that have none."""
         rows = matching_rows(design, len(self.theta), self._table, names)
-        kept = np.array([row is not None for row in rows or self.runs])
         if rows is not None:
+            kept = np.array([row is not None for row in rows])
             self.left_out = np.array(self.runs)[~kept].tolist()
             self.runs = np.array(self.runs)[kept].tolist()
             self.theta = self.theta[kept]

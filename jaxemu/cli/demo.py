@@ -88,7 +88,7 @@ def _plot_spectra(k: Any, truth: Any, predicted: "jaxemu.Prediction") -> Any:
         errors.sharey(panels["0"])
     spectra.legend(["emulated", "true (CAMB, Halofit)"], frameon=False)
     spectra.set(xlabel="k [1/Mpc]", ylabel="P(k) at z = 0 [Mpc³]", title="Three unseen cosmologies")
-    panels["0"].set_title("Their errors, and the emulator's 1- and 2-sigma bars")
+    panels["0"].set_title("Errors, and 1- and 2-sigma error bars")
     panels["1"].set_ylabel("emulated / true - 1 [%]")
     panels["2"].set_xlabel("k [1/Mpc]")
     return figure

@@ -160,7 +160,7 @@ def refitted(model, tmp_path, monkeypatch):
     """Run `jaxemu fit` in an empty folder, with the fit itself replaced by the project's model."""
     (tmp_path / "ranges.toml").write_text(RANGES)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxemu.fitting.fit.fit", lambda *_, **__: model)
+    monkeypatch.setattr("jaxemu.fit", lambda *_, **__: model)
     return lambda line: command(f"fit {line} --ranges ranges.toml")
 
 
@@ -255,7 +255,7 @@ def test_a_finished_fit_outlives_an_output_that_cannot_be_written(
         obstacle.write_text("not ours")
         return model
 
-    monkeypatch.setattr("jaxemu.fitting.fit.fit", fit)
+    monkeypatch.setattr("jaxemu.fit", fit)
     monkeypatch.setattr("jaxemu.core.atomic.SPARE_PLACES", (tmp_path,))
     spare = re.search("kept as (.*):", command(f"fit runs -o {out}", status=1).err)[1]
     np.testing.assert_array_equal(jaxemu.load(spare)(model.theta), model(model.theta))
