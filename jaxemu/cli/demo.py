@@ -18,15 +18,15 @@ _BATCH = 4096
 
 def main(
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help=f"[default: {_FOLDER}, then {_FOLDER}-2]")
+        Path | None, typer.Option(metavar="DIR", help=f"Where to write.  [default: {_FOLDER}]")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Redo Heitmann et al. (2009), offline: fit 37 Halofit spectra by HMC, and test on 10 more.
+    """Fit, test and draw an example, offline.
 
-    It draws predicted and true spectra in spectra.png, and the paper's Figure 9 in figure9.png.
-    It also writes report.html and model.npz. Without --out or --overwrite, each run of the demo
-    gets a new folder.
+    It redoes Heitmann et al. (2009): it fits 37 Halofit spectra by HMC, and tests on 10 more. It
+    draws predicted and true spectra in spectra.png, and the paper's Figure 9 in figure9.png. It
+    also writes report.html and model.npz. Without --out or --overwrite, it makes a new folder.
     """
     folders = (Path(f"{_FOLDER}-{n}" if n > 1 else _FOLDER) for n in itertools.count(1))
     out = out or next(folder for folder in folders if overwrite or not folder.exists())

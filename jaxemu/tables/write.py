@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -240,11 +240,12 @@ def _scientific(values: Float[np.ndarray, "n m"], delimiter: str) -> list[str]:
     digits = 9 if values.dtype == np.float32 else None
     file = io.BytesIO()
     mmwrite(file, values.reshape(-1, 1), precision=digits, symmetry="general")
-    # After its header it writes one number to a line. Keep only the line ends that end a row.
-    text = np.frombuffer(file.getbuffer(), "S1")
-    ends = np.flatnonzero(text.view(np.uint8) == ord("\n"))[-values.size - 1 :]
-    text[ends[1:].reshape(values.shape)[:, :-1]] = delimiter
-    return text[ends[0] + 1 :].tobytes().decode().splitlines()
+    # After its header it writes one number to a line, so every m-th line end is a row's end.
+    lines = file.getvalue()
+    ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+    row_ends = ends[-values.size - 1 :: values.shape[1]].tolist()
+    text = lines.decode().replace("\n", delimiter)
+    return [text[start + 1 : stop] for start, stop in pairwise(row_ends)]
 
 
 _WRITERS: dict[str, Callable[[BinaryIO, BlockTable], None]] = {
