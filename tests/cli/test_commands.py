@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import h5py
-import jax
 import numpy as np
 import pytest
 
@@ -167,20 +166,17 @@ def refitted(model, tmp_path, monkeypatch):
 
 def test_predict_takes_the_fits_design_and_names_the_outputs(model, refitted):
     names = ["=mass", "speed, mean", *(f"y{i}" for i in range(10))]
-    design = dict(zip(NAMES, model.theta.T, strict=True), derived=model.theta.prod(axis=1))
+    theta = model.space.sample(24)  # at the training runs, rounding blurs the tiny error bars
+    design = dict(zip(NAMES, theta.T, strict=True), derived=theta.prod(axis=1))
     write_table("d.csv", design | {"speed": np.full(24, 3)})
     write_table("y.csv", dict(zip(names, model.y.T, strict=True)))
     refitted("y.csv --design d.csv")
-    # At a training run the error bar is tiny, and in float32 it is good to only 3e-4.
-    with jax.enable_x64():
-        predicted = model.predict(model.theta)
-        expected = np.c_[predicted.mean, predicted.std[:, -1]]
+    expected = model.predict(theta)
 
     for suffix in ("csv", "txt", "ecsv"):
-        line = f"predict model.npz --table d.csv --errors --float64 -o t.{suffix}"
-        assert "derived" in command(line).err
+        assert "derived" in command(f"predict model.npz --table d.csv --errors -o t.{suffix}").err
         columns = Table(f"t.{suffix}").design([*names, "y9_std"])
-        np.testing.assert_allclose(columns, expected, rtol=1e-4)
+        np.testing.assert_allclose(columns, np.c_[expected.mean, expected.std[:, -1]], rtol=1e-4)
     for suffix in ("fits", "h5", "npz"):
         command(f"predict model.npz --table d.csv -o t.{suffix}")
         assert Table(f"t.{suffix}").words("output_names") == names
