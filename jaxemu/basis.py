@@ -10,20 +10,32 @@ from jaxemu.core.stored import Stored
 
 
 class Basis(Stored, kind="basis"):
-    """Flat outputs as `mean + weights @ vectors`. `vectors / scale` are orthogonal."""
+    """Describes m flattened outputs by q weights, as `mean + weights @ vectors`.
+
+    All three fields are in the units of the outputs. The rows of `vectors / scale` are orthogonal.
+    """
 
     mean: Float[AnyArray, " m"]
     scale: Float[AnyArray, " #m"]
     vectors: Float[AnyArray, "q m"]
+
+    @property
+    def eigenvalues(self) -> Float[AnyArray, " q"]:
+        """The variance of the standardised outputs along each vector."""
+        return ((self.vectors / self.scale) ** 2).sum(1)
 
 
 @jax.jit(static_argnames="each_output")
 def standardise(
     y: Float[AnyArray, "n m"], each_output: bool = False
 ) -> tuple[Float[Array, "n m"], Float[Array, " m"], Float[Array, " #m"]]:
-    """`(y - mean) / scale`, the mean and the scale: one number, or one for `each_output`."""
+    """`(y - mean) / scale` for n runs of m outputs, and then the mean and the scale.
+
+    The scale is the rms about the mean: one number for all the outputs, or one for `each_output`.
+    """
     mean = y[0] + (y - y[0]).mean(0)  # exact for a constant output
     axis = 0 if each_output else None
+    # Dividing by the largest deviation first keeps the squares from overflowing.
     size = jax.lax.stop_gradient(jnp.abs(y - mean).max(axis))
     # An output that varies only by rounding is constant.
     varies = size > 16 * jnp.finfo(y.dtype).eps * jnp.abs(y).max(axis)
@@ -37,7 +49,10 @@ def standardise(
 def principal_components(
     y: Float[AnyArray, "n m"], components: int | None = None, each_output: bool = False
 ) -> tuple[Basis, Float[Array, "n q"]]:
-    """The basis of Eq. 13, and the runs' weights in it, each of unit variance."""
+    """The basis of Eq. 13, and the runs' weights in it, which have unit variance.
+
+    It keeps the leading `components`, or all of them. `each_output` is as for `standardise`.
+    """
     standard, mean, scale = standardise(y, each_output)
     left = jnp.linalg.svd(standard, full_matrices=False)[0][:, :components]
     largest = jnp.take_along_axis(left, jnp.abs(left).argmax(0, keepdims=True), axis=0)
@@ -48,14 +63,13 @@ def principal_components(
 @jax.jit
 def dual_vectors(basis: Basis) -> Float[Array, "m q"]:
     """The matrix that takes centred outputs to their least-squares weights (Eq. B9)."""
-    standard = basis.vectors / basis.scale
-    power = (standard**2).sum(1)
-    return jnp.transpose(standard / basis.scale) / jnp.where(power > 0, power, 1.0)
+    norms = jnp.where(basis.eigenvalues > 0, basis.eigenvalues, 1.0)
+    return jnp.transpose(basis.vectors / basis.scale / basis.scale) / norms
 
 
 @jax.jit
 def project(basis: Basis, y: Float[AnyArray, "*batch m"]) -> Float[Array, "*batch q"]:
-    """The weights that best describe `y`."""
+    """The least-squares weights of the outputs `y`."""
     return matmul(y - basis.mean, dual_vectors(basis))
 
 

@@ -69,7 +69,7 @@ def fitted(kind, name, problem, method):
     with jax.enable_x64():
         prediction = emulator.predict(problem.tests)
         inputs, process = layer.regression.value
-        points = inputs.of_runs(emulator.space.to_unit(problem.tests))
+        points = inputs.on_host(emulator.space.to_unit(problem.tests))
         own = np.asarray(jax.vmap(layer.uncertainty.value.variance, (None, 0))(process, points))
         true_rms = analysis.on_test_set(emulator, problem.tests, problem.truth).rms
         reported = analysis.over_domain(emulator).rms / true_rms

@@ -82,7 +82,7 @@ def _beliefs(emulator: Emulator, candidates: np.ndarray, probes: np.ndarray) -> 
     noises = noises if emulator.runs is None else emulator.runs.weight_noise
     beliefs = []
     with jax.enable_x64():
-        points = layer.regression.value[0].of_runs(np.vstack([candidates, probes]))
+        points = layer.regression.value[0].on_host(np.vstack([candidates, probes]))
         for group, (span, noise) in enumerate(zip(spans(process.sizes), noises, strict=True)):
             hyper = process.hyper[group]
             rows = np.asarray(_posterior(process.kernel, hyper, process.x, noise, points, count))
@@ -99,6 +99,6 @@ def _posterior(
 ) -> jax.Array:
     """The posterior covariance of the `top` first points with all of them."""
     profile = PROFILES[kernel]
-    whitener = condition(hyper.of_runs(profile, x, noise), noise).whitener
+    whitener = condition(hyper.training_covariance(profile, x, noise), noise).whitener
     known = matmul(whitener, hyper.covariance(profile, x, points))
     return hyper.covariance(profile, points[:top], points) - matmul(known[:, :top].T, known)

@@ -20,9 +20,8 @@ from jaxemu.basis import Basis
 from jaxemu.core.prediction import Sources
 from jaxemu.core.space import Space
 from jaxemu.core.stored import Stored
-from jaxemu.gp import GaussianProcess
-from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.mean import Mean
+from jaxemu.gp.process import GaussianProcess, InputMap
 from jaxemu.gp.uncertainty import Uncertainty, stacked
 
 _NOISE_PATTERNS = 16

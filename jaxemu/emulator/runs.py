@@ -116,7 +116,7 @@ def runs_at(layer: Layer, theta: Float[np.ndarray, "rows d"]) -> Int[np.ndarray,
     """For each row of `theta`, the layer's run at those parameters, or else NEVER."""
     inputs, _ = layer.regression.value
     with jax.enable_x64():
-        points = inputs.of_runs(layer.space.to_unit(theta))[:, : theta.shape[1]]
+        points = inputs.on_host(layer.space.to_unit(theta))[:, : theta.shape[1]]
     return same_runs(points, _design(layer))
 
 
@@ -142,6 +142,14 @@ def unseen_weights(
     if (seen := run != NEVER).any():
         found[:, seen] = held_out_weights(layer, None)[:, run[seen]]
     return found
+
+
+def leave_one_out(
+    layers: tuple[Layer, ...], runs: Runs, theta: Float[np.ndarray, "n d"]
+) -> list[Float[np.ndarray, "2 n _q"]]:
+    """Each layer's weights at the training runs, without that run, and their errors."""
+    first, *baseline = layers
+    return [held_out_weights(first, runs), *(unseen_weights(layer, theta) for layer in baseline)]
 
 
 def reconditioned(

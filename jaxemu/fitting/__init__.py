@@ -1,1 +1,1 @@
-"""How an emulator is fitted."""
+"""How an emulator is fitted. `fit.py` is the place to start reading."""

@@ -1,32 +1,54 @@
-"""Baselines: what is already known of the outputs, so that the runs need teach only the rest."""
+"""Baselines: what is already known of the outputs, so that the runs need teach only the rest.
+
+A baseline ends up as further layers of the emulator. An emulator brings its own layers. A function
+is itself emulated, from as many evaluations as that needs.
+
+The runs may also rescale the baseline's components (co-kriging). Where a simulator departs from a
+baseline, it tends to do so with the nonlinear patterns that the baseline already shows. A few
+runs can then learn how much of each pattern to add.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
+from jaxemu._jax.tracing import AnyArray
 from jaxemu.basis import expand
 from jaxemu.core.function import Plain, as_model, own_parameters
 from jaxemu.core.model import Model
 from jaxemu.core.space import Space
 from jaxemu.emulator.layer import Layer
-from jaxemu.emulator.runs import Runs, checked_outputs, flat_transformed, held_out_weights
-from jaxemu.fitting import cokriging as borrowing
-from jaxemu.fitting.default import overfit
-from jaxemu.fitting.recipe import Recipe
-from jaxemu.fitting.training import TAIL_MODES, fit_layer, reduced
+from jaxemu.emulator.runs import checked_outputs, flat_transformed
+from jaxemu.fitting.default import SMOOTH, overfit
+from jaxemu.fitting.estimate import TINY, FitOptions, Training
+from jaxemu.fitting.evidence import FITTED_COMPONENTS
+from jaxemu.fitting.training import TAIL_MODES, LayerFit, fit_layer, reduced
+from jaxemu.gp.algebra import condition, leave_one_out, log_marginal_likelihood
 from jaxemu.gp.uncertainty import ANCHORS
+from jaxemu.numerics.optimize import minimise
 
 Baseline = Model | Callable[[Float[np.ndarray, "n d"]], Any]
 
-FREE_RUNS = (128, 192, 256, 384, 512, 768, 1024)
-ERROR_SHARE = 0.3  # of the difference's error; in quadrature it adds 4%
-# On so many runs each kernel costs more than all of the difference, so one is tried first.
-ONE_KERNEL_RUNS = 384
+EVALUATIONS = (128, 192, 256, 384, 512, 768, 1024)  # the sizes of design on which to try a function
+ERROR_SHARE = 0.3  # its emulator may have this much of the difference's error, which adds 4% to it
+# If the error is r times too large, the next design is at least r^GROWTH_EXPONENT times larger.
+# That is enough if the error falls as runs^-1.4. The value is a setting, with no derivation.
+GROWTH_EXPONENT = 0.7
+ONE_KERNEL_RUNS = 384  # up to this size a function gets one kernel, to predict fast, and then three
 ERROR_PROBES = 16  # the points over which the error of a Model is averaged
-MAX_ADJUSTING_RUNS = 400  # more runs learn the difference well enough by themselves
+
+MAX_COKRIGING_RUNS = 400  # more runs learn the difference well enough by themselves
+# Each of the baseline's weights is a regressor, scaled by its eigenvalue to this power, so that the
+# prior favours the larger patterns. The value is a setting, with no derivation.
+EIGENVALUE_EXPONENT = 0.25
+_COKRIGING_GROUPS = (slice(0, 4), slice(4, 24))  # components of the difference that share a ridge
+_LOG_VARIANCE_PRIOR = (-3.0, 2.0)  # mean and standard deviation, for each term of the regression
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +62,7 @@ class ModelAsFunction:
         return self.model(self.named(theta))
 
     def named(self, theta: Float[np.ndarray, "*batch d"]) -> dict[str, np.ndarray]:
+        """The parameters that the model takes, by name."""
         columns = dict(zip(self.space.names, np.moveaxis(theta, -1, 0), strict=True))
         return own_parameters(self.model, columns)
 
@@ -47,11 +70,12 @@ class ModelAsFunction:
         """The layer that emulates this model, with the model's mean error added to its own."""
         prediction = self.model.predict(self.named(self.space.sample(ERROR_PROBES)))
         outputs = len(layer.rest)
+        # The error of a logarithm is the relative error.
         unit = np.reshape(prediction.mean, (-1, outputs)) if transform == "log" else np.ones((1, 1))
         modes = np.reshape(prediction.modes, (ERROR_PROBES, -1, outputs)) / unit[:, None]
         independent = np.reshape(prediction.independent_std, (-1, outputs)) / unit
         rows = np.r_[layer.tail, modes.reshape(-1, outputs) / ERROR_PROBES**0.5]
-        # Rotating the rows keeps the covariance that they sum to, and puts the largest first.
+        # The covariance is rows^T rows. A rotation keeps that, and puts the largest modes first.
         scaled = rows / layer.basis.scale
         rows = np.linalg.eigh(scaled @ scaled.T)[1][:, ::-1].T @ rows
         variance = layer.rest**2 + (independent**2).mean(0) + (rows[TAIL_MODES:] ** 2).sum(0)
@@ -61,7 +85,7 @@ class ModelAsFunction:
 def checked(
     baseline: Baseline | None, space: Space, shape: tuple[int, ...], transform: str | None
 ) -> tuple[Layer, ...] | Callable[[np.ndarray], Any]:
-    """The baseline as layers that can stand under the fit, or else as a function to emulate."""
+    """The baseline's own layers if the fit can use them, and else a function to emulate."""
     if baseline is None:
         return ()
     if not callable(baseline):
@@ -82,10 +106,54 @@ def checked(
     return function
 
 
-def evaluate(
+def emulate_function(
+    function: Callable[..., Any],
+    space: Space,
+    theta: Float[np.ndarray, "n d"],
+    y: Float[np.ndarray, "n *shape"],
+    noise: Float[np.ndarray, "n m"] | None,
+    options: FitOptions,
+    show: bool,
+) -> tuple[Layer, dict[str, Any]]:
+    """A layer that emulates `function`, and entries for `info["baseline"]`.
+
+    The design grows until the layer's error is small beside that of the difference from `y`. It
+    starts with the real runs, so the difference holds little of this layer's error.
+    """
+    evaluate = partial(_evaluate, function, shape=y.shape[1:], transform=options.transform)
+    options = options._replace(method="map")
+    target = flat_transformed(y, options.transform) - evaluate(theta)
+    difference = fit_layer(space, theta, target, noise, options, show)
+
+    def mean_error(fitted: LayerFit) -> float:
+        return np.mean(fitted.squared_error() * difference.layer.basis.scale**-2.0)
+
+    allowed = ERROR_SHARE**2 * mean_error(difference)
+    options = options._replace(preset=None, components=None, kernel=SMOOTH)
+    # A larger design is worth trying only if it adds 64 points or more.
+    sizes = [size for size in EVALUATIONS if size >= len(theta) + 64] or [len(theta)]
+    points = _extended_design(space, theta, sizes[-1], options.seed)
+    size = sizes[0]
+    values = evaluate(points[:size])
+    while True:
+        options = options._replace(kernels=1 if size <= ONE_KERNEL_RUNS else 3)
+        # Its variance is a small part of the whole, and need not be exact.
+        fitted = fit_layer(space, points[:size], values, None, options, show, exact_runs=ANCHORS)
+        excess = np.sqrt(mean_error(fitted) / (allowed + TINY))
+        if excess <= 1 or size == sizes[-1]:
+            break
+        size = next((s for s in sizes if s >= size * excess**GROWTH_EXPONENT), sizes[-1])
+        values = np.r_[values, evaluate(points[len(values) : size])]
+    layer = fitted.layer
+    if isinstance(function, ModelAsFunction):
+        layer = function.with_its_error(layer, options.transform)
+    return layer, {"kind": "function", "runs": size, "error_share": excess * ERROR_SHARE}
+
+
+def _evaluate(
     function: Callable[..., Any], theta: np.ndarray, shape: tuple[int, ...], transform: str | None
 ) -> Float[np.ndarray, "n m"]:
-    """The flat, transformed values of a function of an array (n, d), or of one row (d,)."""
+    """The flat, transformed values of a function that takes an array (n, d), or one row (d,)."""
     try:
         values = np.asarray(function(theta.copy()))
     except (TypeError, ValueError, IndexError):
@@ -101,107 +169,111 @@ def evaluate(
         ) from error
 
 
-def _squared_error(layer: Layer, runs: Runs) -> Float[np.ndarray, " m"]:
-    missed = (held_out_weights(layer, runs)[0] - runs.weights) @ layer.basis.vectors
-    return (missed**2).mean(0) + (layer.tail**2).sum(0) + layer.rest**2
-
-
-def function_layer(
-    values: Callable[[np.ndarray], np.ndarray],
-    theta: np.ndarray,
-    difference: tuple[Layer, Runs],
-    recipe: Recipe,
-    show: bool,
-) -> tuple[Layer, dict[str, Any]]:
-    """Emulate a function on ever more free runs, until it adds little to the difference's error.
-
-    The real design is among those runs, so the difference holds little of this layer's error.
-    """
-    space, weight = difference[0].space, difference[0].basis.scale ** -2.0
-    allowed = ERROR_SHARE**2 * np.mean(_squared_error(*difference) * weight)
-    recipe = recipe._replace(
-        method="map", preset=None, components=None, kernel="squared_exponential"
-    )
-    sizes = [size for size in FREE_RUNS if size >= len(theta) + 64] or [len(theta)]
-    points = _filled(space, theta, sizes[-1], recipe.seed)
-    known, size = values(points[: sizes[0]]), sizes[0]
-    while True:
-        recipe = recipe._replace(kernels=1 if size <= ONE_KERNEL_RUNS else 3)
-        # Its error is a small part of the whole, and need not be exact.
-        layer, runs, _ = fit_layer(
-            space, points[:size], known, None, recipe, show, exact_runs=ANCHORS
-        )
-        ratio = np.sqrt(np.mean(_squared_error(layer, runs) * weight) / (allowed + 1e-300))
-        if ratio <= 1 or size == sizes[-1]:
-            return layer, {"runs": size, "error_share": ratio * ERROR_SHARE}
-        # The error of a smooth function falls at least as fast as 1 / runs.
-        size = next((s for s in sizes if s >= size * ratio**0.7), sizes[-1])
-        known = np.r_[known, values(points[len(known) : size])]
+def _extended_design(space: Space, theta: np.ndarray, total: int, seed: int) -> np.ndarray:
+    """`theta`, and then one point after another in the largest gap, up to `total` points."""
+    # Beta(0.8, 0.8) puts a few more candidates near the faces, where interpolation is weakest.
+    candidates = np.random.default_rng(seed).beta(0.8, 0.8, (4 * total, len(space.names)))
+    to_nearest = np.full(len(candidates), np.inf)
+    chosen = list(space.to_unit(theta))
+    for index in range(total):
+        if index >= len(chosen):
+            chosen.append(candidates[to_nearest.argmax()])
+        to_nearest = np.minimum(to_nearest, ((candidates - chosen[index]) ** 2).sum(1))
+    return np.r_[theta, space.from_unit(np.array(chosen))[len(theta) :]]
 
 
 def with_vectors(layers: Sequence[Layer], vectors: Sequence[np.ndarray]) -> tuple[Layer, ...]:
-    """The first of `layers`, one for each of the given sets of basis vectors."""
+    """The layers with these basis vectors. A layer beyond the last set of vectors is left out."""
     return tuple(
-        dataclasses.replace(layer, basis=dataclasses.replace(layer.basis, vectors=own))
-        for layer, own in zip(layers, vectors, strict=False)
+        dataclasses.replace(layer, basis=dataclasses.replace(layer.basis, vectors=new))
+        for layer, new in zip(layers, vectors, strict=False)
     )
 
 
 def outputs(layers: Sequence[Layer], theta: np.ndarray) -> Float[np.ndarray, "n m"]:
-    """The flat, transformed sum of the layers."""
-    return sum(
-        (np.asarray(expand(layer.basis, layer.on_host(Layer.weights, theta))) for layer in layers),
-        np.zeros(1),
-    )
+    """The sum of the layers' flat, transformed outputs. It is zero if there are no layers."""
+    each = (expand(layer.basis, layer.on_host(Layer.weights, theta)) for layer in layers)
+    return sum(map(np.asarray, each), np.zeros(1))
 
 
-def adjusted(
-    layers: tuple[Layer, ...],
-    space: Space,
-    theta: np.ndarray,
-    y: Float[np.ndarray, "n m"],
-    recipe: Recipe,
+def cokriged(
+    layers: tuple[Layer, ...], space: Space, theta: np.ndarray, y: np.ndarray, options: FitOptions
 ) -> tuple[tuple[Layer, ...], float]:
-    """The baseline, with its components rescaled to the runs if leave-one-out says that it helps.
+    """The baseline after co-kriging to the flat, transformed `y`, or as it is if that is no better.
 
-    The number is how much that makes the leave-one-out variance of the difference too small.
+    Also returns the variance inflation. Co-kriging has used the runs, so held-out squared errors
+    of the difference that remains are too small by that factor.
     """
-    if len(theta) > MAX_ADJUSTING_RUNS:
-        return layers, 1.0
-    target = y - outputs(layers, theta)
-    recipe, points = recipe._replace(method="map"), space.sample(len(theta))
-    basis, training = reduced(space, theta, target, None, recipe)
-
+    options = options._replace(method="map")
+    basis, difference = reduced(space, theta, y - outputs(layers, theta), None, options)
     vectors = np.vstack([layer.basis.vectors for layer in layers])
-    trust = ((vectors / layers[0].basis.scale) ** 2).sum(1) ** 0.25  # larger patterns matter more
-    features = np.hstack([layer.on_host(Layer.weights, theta) for layer in layers])
-    slopes, optimism = borrowing.borrow(training, features * trust)
-    vectors = vectors + (trust[:, None] * slopes) @ basis.vectors[: borrowing.COMPONENTS]
+    importance = ((vectors / layers[0].basis.scale) ** 2).sum(1) ** EIGENVALUE_EXPONENT
+    regressors = np.hstack([layer.on_host(Layer.weights, theta) for layer in layers])
+    slopes, inflation = _ridge_regression(difference, regressors * importance)
+    # The regression is linear in the baseline's weights, so its basis vectors can absorb it.
+    vectors = vectors + (importance[:, None] * slopes) @ basis.vectors[: slopes.shape[1]]
     ends = np.cumsum([len(layer.basis.vectors) for layer in layers])
-    candidate = with_vectors(layers, np.split(vectors, ends[:-1]))
+    rescaled = with_vectors(layers, np.split(vectors, ends[:-1]))
+    probes = space.sample(len(theta))
 
-    def error(option: tuple[tuple[Layer, ...], float]) -> float:
-        below, factor = option
-        layer, runs, record = fit_layer(
-            space, theta, y - outputs(below, theta), None, recipe, False
-        )
-        total = factor * overfit(record["freedom"], len(theta)) * _squared_error(layer, runs)
-        for own in below:
-            variance = (own.on_host(Layer.amplitudes, points) ** 2).mean(0)
-            total += variance[: len(own.basis.vectors)] @ own.basis.vectors**2
+    def total_error(choice: tuple[tuple[Layer, ...], float]) -> float:
+        """The mean squared error of a trial fit of the difference, plus the baseline's own."""
+        baseline, factor = choice
+        trial = fit_layer(space, theta, y - outputs(baseline, theta), None, options, show=False)
+        total = factor * overfit(trial.record["freedom"], len(theta)) * trial.squared_error()
+        for layer in baseline:
+            variance = (layer.on_host(Layer.amplitudes, probes) ** 2).mean(0)
+            total += variance[: len(layer.basis.vectors)] @ layer.basis.vectors**2
         return float(np.mean(total / basis.scale**2))
 
-    return min((layers, 1.0), (candidate, optimism), key=error)
+    return min((layers, 1.0), (rescaled, inflation), key=total_error)
 
 
-def _filled(space: Space, theta: np.ndarray, total: int, seed: int) -> np.ndarray:
-    """`theta`, and then one point after another wherever the largest gap is."""
-    rng = np.random.default_rng(seed)
-    # Candidates crowd a little towards the faces, where an interpolant is weakest.
-    candidates = rng.beta(0.8, 0.8, (4 * total, len(space.names)))
-    gap, chosen = np.full(len(candidates), np.inf), list(space.to_unit(theta))
-    for index in range(total):
-        if index >= len(chosen):
-            chosen.append(candidates[gap.argmax()])
-        gap = np.minimum(gap, ((candidates - chosen[index]) ** 2).sum(1))
-    return np.r_[theta, space.from_unit(np.array(chosen))[len(theta) :]]
+def _ridge_regression(
+    training: Training, regressors: Float[np.ndarray, "n r"]
+) -> tuple[Float[np.ndarray, "r q"], float]:
+    """The slopes of the leading weights on the `regressors`, and the variance inflation.
+
+    This is a Gaussian process with four terms: the regressors, a linear trend, a quadratic trend
+    and white noise. Their variances are those at the posterior mode.
+    """
+    x = training.unit - 0.5
+    centred = regressors - regressors.mean(0)
+    size = (centred**2).sum() / len(x) + TINY
+    linear = x @ x.T * 12 / x.shape[1]  # of unit mean variance, as a uniform x has 1/12
+    terms = np.array([centred @ centred.T / size, linear, linear**2, np.eye(len(x))])
+
+    def held_out_error(covariance: np.ndarray, values: np.ndarray, span: slice) -> float:
+        missed = np.asarray(leave_one_out(covariance, values)[0]) - values
+        return (missed**2).mean(0) @ training.eigenvalues[span]
+
+    slopes = []
+    true_error = apparent_error = TINY
+    for span in _COKRIGING_GROUPS:
+        weights = training.weights[:, span]
+        if not weights.size:
+            continue
+        objective = partial(_potential, terms=terms, weights=weights[:, :FITTED_COMPONENTS])
+        logs, _ = minimise(objective, np.full(len(terms), -2.0))
+        covariance = np.asarray(_covariance(logs, terms))
+        alpha = np.asarray(condition(covariance, weights).alpha)
+        slopes.append(np.exp(logs[0]) / size * centred.T @ alpha)
+        # The true error holds each run out of the regression too. A later fit of the residuals
+        # sees only the apparent error, for which the slopes are fixed.
+        true_error += held_out_error(covariance, weights, span)
+        without_regressors = covariance - np.exp(logs[0]) * terms[0]
+        apparent_error += held_out_error(without_regressors, weights - centred @ slopes[-1], span)
+    return np.hstack(slopes), max(1.0, true_error / apparent_error)
+
+
+def _covariance(logs: AnyArray, terms: Float[AnyArray, "terms n n"]) -> Array:
+    return 1 + (jnp.exp(logs)[:, None, None] * terms).sum(0)
+
+
+@jax.jit
+@jax.value_and_grad
+def _potential(logs: Array, terms: Array, weights: Array) -> Array:
+    """The negative log posterior of the terms' log variances."""
+    centre, width = _LOG_VARIANCE_PRIOR
+    negative_log_prior = (((logs - centre) / width) ** 2).sum() / 2
+    return negative_log_prior - log_marginal_likelihood(_covariance(logs, terms), weights)

@@ -1,17 +1,21 @@
 """How far to scale a process's variance so that its error bars hold over the whole domain.
 
-The kernel gives the variance its shape, but not a size that can be trusted. Two things measure the
-size: the errors on held-out runs, and how far a rival kernel's predictions differ over the domain.
-The constants then widen the result for what those cannot see.
+The kernel gives the variance its shape, but its size cannot be trusted. Two things measure the
+size: the errors on held-out runs, and how far the predictions of a rival, a fit with another kind
+of kernel, differ over the domain. The constants of `Widening` then allow for what neither shows.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from scipy.spatial.distance import cdist
 
-from jaxemu.gp.hold_outs import HeldOut, HoldOuts
+from jaxemu.fitting.estimate import TINY, Estimate, Training
+from jaxemu.gp.hold_outs import HeldOut, held_out_of_groups
+from jaxemu.gp.process import GaussianProcess
+from jaxemu.gp.uncertainty import Uncertainty, exact_variance
 
 
 class Widening(NamedTuple):
@@ -38,71 +42,102 @@ class Evidence(NamedTuple):
     rival: Float[np.ndarray, " q"]  # the mean squared difference from the rival, over the domain
     at_levels: Float[np.ndarray, " q"]  # the squared error at held-out levels, summed over ways
     at_runs: Float[np.ndarray, " q"]  # the median squared error at held-out runs
-    runs: int
-    sampled: bool
-    crowding: float
+    runs: int  # counting near copies once
+    sampled: bool  # whether the spread over draws of the hyperparameters adds to the error
+    crowding: float  # the design's `crowding`
 
 
-class Rival(NamedTuple):
-    """What another kernel makes of the same runs."""
+def calibrate(
+    estimate: Estimate,
+    process: GaussianProcess,
+    uncertainty: Uncertainty,
+    training: Training,
+    probes: Float[np.ndarray, "probes d"],
+    inflation: float,
+    rescale: bool,
+) -> tuple[Float[np.ndarray, " q"], Float[np.ndarray, "2 n q"]]:
+    """The values of `Uncertainty.scale` and of `Layer.held_out` for the `estimate`'s process.
 
-    held_out: Float[np.ndarray, "ways n q"]
-    difference: Float[np.ndarray, "probes q"]  # from the process's own mean, over the domain
+    Args:
+        probes: Points of the unit cube that stand for the domain.
+        inflation: A factor on the held-out squared errors.
+        rescale: False keeps the size that the kernel gives the variance, as the paper does.
+    """
+    weights = training.weights
+    noise = training.group_noise(process.sizes)
+
+    def hold_out(other: GaussianProcess) -> HeldOut:
+        return held_out_of_groups(other, weights, noise, training.hold_outs)
+
+    # Where there are refits, each run is predicted with hyperparameters that have not seen it.
+    held_out = hold_out(process)
+    for unseen, inputs, hyper in estimate.refits:
+        refitted = dataclasses.replace(process, x=inputs.on_host(training.unit), hyper=hyper)
+        held_out.mean[unseen] = hold_out(refitted).mean[unseen]
+    held_out = held_out._replace(mean=weights + np.sqrt(inflation) * (held_out.mean - weights))
+
+    points = estimate.inputs.on_host(probes)
+    anchored = exact = uncertainty.unscaled(process, points)
+    if len(uncertainty.anchors) < len(weights):
+        exact = exact_variance(process, weights, noise, points)
+
+    def mean_chi_squared(mean: np.ndarray) -> Float[np.ndarray, " q"]:
+        return np.nanmean((mean - weights) ** 2 / held_out.variance, axis=1).max(0)
+
+    chi_squared = disagreement = mean_chi_squared(held_out.mean)
+    if estimate.rival is not None:
+        rival = estimate.rival.process(training)
+        difference = rival.mean(estimate.rival.inputs.on_host(probes)) - process.mean(points)
+        # A rival counts for less the worse it predicts the held-out runs.
+        skill = np.minimum(1, chi_squared / (mean_chi_squared(hold_out(rival).mean) + TINY))
+        disagreement = np.nan_to_num(skill * (difference**2 / exact).mean(0))
+
+    # The part of an error that is known noise is not the model's.
+    known_noise = process.per_component(noise)
+    squares = (held_out.mean - weights) ** 2 * (1 - known_noise / held_out.variance)
+    scale = np.ones(weights.shape[1])
+    if rescale:
+        evidence = Evidence(
+            held_out=chi_squared,
+            rival=disagreement,
+            at_levels=np.nanmean(squares[1:], axis=1).sum(0) / exact.mean(0),
+            at_runs=np.median(squares[0], axis=0) / exact.mean(0),
+            runs=len(np.unique(training.hold_outs[0])),
+            sampled=estimate.draws is not None,
+            crowding=crowding(training.unit),
+        )
+        scale = variance_scale(evidence)
+
+    mean, variance = held_out.hardest()
+    std = np.sqrt(scale * np.maximum(variance - known_noise, 0))
+    return scale * (exact / anchored).mean(0), np.array([mean, std])
 
 
 def crowding(unit: Float[np.ndarray, "n d"]) -> float:
     """How many times fewer random runs would fill the domain as well, from 1 to MOST_CROWDING.
 
-    Runs on lines or in clusters fit each other closely, and so make the kernel too sure of itself.
+    Runs on lines or in clusters predict each other well, and so make the error bars too small.
     """
     rng = np.random.default_rng(2009)
     probes = rng.random((256, unit.shape[1]))
-    # Entry i is the mean distance from a probe to the nearest of i + 1 random runs.
+    # Entry i is the mean distance from a probe to the nearest of i + 1 random runs, over 8 trials.
     by_chance = np.mean(
         [np.minimum.accumulate(cdist(rng.random(unit.shape), probes)).mean(1) for _ in range(8)], 0
     )
-    as_good = 1 + (by_chance > cdist(unit, probes).min(0).mean()).sum()
-    return float(np.clip(len(unit) / as_good, 1, MOST_CROWDING))
-
-
-def evidence(
-    unit: Float[np.ndarray, "n d"],
-    weights: Float[np.ndarray, "n q"],
-    noise: Float[np.ndarray, "n q"],
-    ways: HoldOuts,
-    found: HeldOut,
-    in_domain: Float[np.ndarray, "probes q"],
-    rival: Rival | None,
-    sampled: bool,
-) -> Evidence:
-    """Sum up the held-out predictions `found`, given the process's variance `in_domain`."""
-
-    def standardised(mean: np.ndarray) -> np.ndarray:
-        return np.nanmean((mean - weights) ** 2 / found.variance, axis=1).max(0)
-
-    held_out = disagreement = standardised(found.mean)
-    if rival is not None:
-        # A rival counts for less the worse it predicts the held-out runs.
-        skill = np.minimum(1, held_out / (standardised(rival.held_out) + 1e-300))
-        disagreement = np.nan_to_num(skill * (rival.difference**2 / in_domain).mean(0))
-    # Known noise is no error of the model's.
-    squares = (found.mean - weights) ** 2 * (1 - noise / found.variance)
-    return Evidence(
-        held_out,
-        disagreement,
-        np.nanmean(squares[1:], axis=1).sum(0) / in_domain.mean(0),
-        np.median(squares[0], axis=0) / in_domain.mean(0),
-        len(np.unique(ways[0])),
-        sampled,
-        crowding(unit),
-    )
+    equivalent_runs = 1 + (by_chance > cdist(unit, probes).min(0).mean()).sum()
+    return float(np.clip(len(unit) / equivalent_runs, 1, MOST_CROWDING))
 
 
 def variance_scale(found: Evidence, widening: Widening = WIDENING) -> Float[np.ndarray, " q"]:
-    """The factor on each component's variance."""
+    """The factor on each component's variance.
+
+    It is the measured size of the errors, times an overall constant, and times two factors that
+    widen the bars for few runs and for a crowded design.
+    """
     measured = found.held_out + widening.rival * found.rival
     if found.at_levels.any():
-        # A whole level is far harder to predict than any new point, which can mislead by decades.
+        # On a grid, a held-out level is far harder to predict than a new point. That can overstate
+        # the error by orders of magnitude, so it is capped.
         most = widening.grid_rival * found.rival + widening.grid_levels * found.at_levels.clip(0)
         measured = np.minimum(measured, most)
     scale = (
@@ -111,5 +146,6 @@ def variance_scale(found: Evidence, widening: Widening = WIDENING) -> Float[np.n
         * (1 + (widening.few_runs / found.runs) ** 3)
         * found.crowding**widening.uneven
     )
-    # A trend that passes through few runs or levels claims to know the outputs between them too.
+    # A trend that passes through few runs or levels has almost no variance between them either, so
+    # the errors at held-out runs set a floor.
     return np.maximum(scale, widening.beside_runs * found.at_runs)

@@ -1,6 +1,13 @@
-"""The default recipe: the data choose the kernel, the trend and the bend of each input."""
+"""The default search for hyperparameters, in which the data choose the form of the model.
 
-from collections.abc import Iterator
+1. Up to three candidates are optimised: a kernel with a trend and warped inputs, the trend alone,
+   and on a grid a kernel whose length scales come from cross-validation.
+2. Each candidate drops the kernels and components that do not help on held-out runs (`grouping`).
+3. The candidate with the least held-out error wins.
+4. Under method="hmc", the winner's posterior (`evidence`) is sampled.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,286 +16,324 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.core.progress import progress
-from jaxemu.fitting.estimate import Estimate, Refit, Training, thinned
-from jaxemu.fitting.evidence import (
-    NO_INFORMATION,
-    SEARCH_RUNS,
-    Group,
-    evaluate,
-    hyperparameters,
-    objective_of,
-    padded,
-    potential,
-    prior,
-)
-from jaxemu.fitting.grouping import errors, first_groups, prune, unmodelled_errors
-from jaxemu.fitting.recipe import Recipe
-from jaxemu.gp.hold_outs import NEVER, folds_of, held_out
-from jaxemu.gp.inputs import InputMap
-from jaxemu.gp.kernels import PROFILES
-from jaxemu.gp.process import spans
+from jaxemu.core.space import Space
+from jaxemu.fitting import evidence
+from jaxemu.fitting.estimate import Estimate, FitOptions, Refit, Training, thinned
+from jaxemu.fitting.evidence import Group, hyperparameters, make_groups, objective_of
+from jaxemu.fitting.grouping import initial_groups, prune, squared_errors
+from jaxemu.gp.hold_outs import folds_of, held_out, levels_of
+from jaxemu.gp.process import InputMap, spans
 from jaxemu.numerics import nuts as hmc
 from jaxemu.numerics.optimize import laplace_factor, minimise
 
-THOROUGH_RUNS = 120
-SCORING_RUNS = 2048  # each kernel that is tried costs runs^3
-KERNEL_TRIAL_GROUPS = 3
-ROUGH_KERNEL_MARGIN = 3.0  # nats for each group tried
-REFITS = 8
-REFITTING_RUNS = 512  # more runs are hardly flattered by a search that saw only SEARCH_RUNS
+SCORING_RUNS = 2048  # candidates are scored on at most this many runs, as each kernel costs runs^3
+MULTISTART_RUNS = 120  # up to this many runs, each mode is sought from several starts
+# A search over p hyperparameters is taken to shrink the held-out squared error of its n runs by the
+# factor 1 + OVERFIT_PER_HYPERPARAMETER p / n. The value is a setting, with no derivation.
+OVERFIT_PER_HYPERPARAMETER = 6
+
+SMOOTH, ROUGH = "squared_exponential", "matern52"
+KERNEL_TRIAL_GROUPS = 3  # the leading groups, on which those two kernels are compared
+ROUGH_KERNEL_MARGIN = 3.0  # the gain in log posterior, per group, that the rough one needs
+
+REFITS = 8  # the folds without which the search is repeated
+REFITTING_RUNS = 512  # more runs are hardly overfitted by a search that saw only SEARCH_RUNS
+
 # The betas that are tried on a grid, from nearly a polynomial to about five wiggles in a range
 GRID_BETAS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
-GRID_VARIANCE = 10.0
-GRID_KERNEL = "squared_exponential"
-_GRID_AXES = 6  # more parameters share one beta
-_BEND_UNIT = 0.1  # bends are better determined than the logarithms beside them
+GRID_VARIANCES = (10.0, 1.0, 1.0, 1e-30)  # the kernel's, the two trends' and no nugget
+_GRID_AXES = 6  # more parameters than this share one beta
+
+_MIN_WARP_WIDTH = 0.3  # of the prior, for a narrow range whose logarithm is nearly linear
+_WARP_UNIT = 0.1  # the optimiser's unit for warps, which are better determined than the logs
 
 
-class Bends(NamedTuple):
-    """A normal prior on the bend of each input; a width of zero holds it."""
+class _WarpPrior(NamedTuple):
+    """A normal prior on the warp of each input. A width of zero holds it at the centre."""
 
     centre: Float[np.ndarray, " d"]
     width: Float[np.ndarray, " d"]
 
 
-def _starting_inputs(training: Training, bends: Bends) -> InputMap:
-    """The prior's bends, and the direction along which a linear fit changes most."""
-    dimensions = training.unit.shape[1]
-    x = InputMap.bending(bends.centre).of_runs(training.unit)
-    trust = 1 / np.sqrt(1 + training.noise[:, :1])
-    response = training.weights * np.sqrt(training.power)
-    slopes = np.linalg.lstsq(
-        trust * (x - np.average(x, axis=0, weights=trust[:, 0] ** 2)), trust * response
-    )[0]
-    directions = np.linalg.svd(slopes, full_matrices=False)[0][:, : min(1, dimensions - 1)]
-    return InputMap(bends.centre, directions)
-
-
-def _modes(groups: list[Group]) -> Iterator[tuple[np.ndarray, float]]:
-    """Each group's best mode, and the potential there.
-
-    "Smooth and noisy" and "wiggly and exact" are often separate modes, so the search starts near
-    each. A long design, where that is dear and the modes seldom compete, needs only the second.
-    """
-    centre = prior(sum(groups[0].inputs.directions.shape))[0]
-    noisy, exact = centre.copy(), centre.copy()
-    noisy[-1], exact[:-4] = -4.0, -0.5
-    previous: list[np.ndarray] = []
-    thorough = groups[0].stationary and len(groups[0].unit) <= THOROUGH_RUNS
-    for group in groups:
-        starts = [exact, noisy, *previous] if thorough else [exact]
-        objective = objective_of(group)
-        best = min((minimise(objective, start) for start in starts), key=lambda found: found[1])
-        previous = [best[0]]
-        yield best
-
-
-def _choose_kernel(training: Training, groups: list[slice], inputs: InputMap) -> str:
-    def cost(kernel: str) -> float:
-        tried = [padded(training, span, kernel, inputs) for span in groups[:KERNEL_TRIAL_GROUPS]]
-        return float(np.mean([value for _, value in _modes(tried)]))
-
-    rough = cost("matern52") + ROUGH_KERNEL_MARGIN < cost("squared_exponential")
-    return "matern52" if rough else "squared_exponential"
-
-
-def _bend_inputs(
-    groups: list[Group], logs: np.ndarray, bends: Bends, start_bend: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The joint mode of every group's hyperparameters and the bends, which they share."""
-    free, on_device = np.flatnonzero(bends.width), jax.device_put(groups)
-
-    def unpack(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        bend = bends.centre.copy()
-        bend[free] += _BEND_UNIT * point[logs.size :]
-        return point[: logs.size].reshape(logs.shape), bend
-
-    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        rows, bend = unpack(point)
-        pending = [evaluate(row, bend, group) for row, group in zip(rows, on_device, strict=True)]
-        value, own, shared = np.split(np.array(jax.device_get(pending)), [1, 1 + rows.shape[1]], 1)
-        pull = (bend - bends.centre)[free] / bends.width[free]
-        slope = _BEND_UNIT * (shared.sum(0)[free] + pull / bends.width[free])
-        return value.sum() + pull @ pull / 2, np.r_[own.ravel(), slope]
-
-    # The small offset keeps clear of zero bend, where the formula's gradient is not defined.
-    start = np.r_[logs.ravel(), (start_bend - bends.centre)[free] / _BEND_UNIT + 1e-2]
-    return unpack(minimise(objective, start, tolerance=1e-2)[0])
-
-
-def _explore(
-    groups: list[Group], modes: np.ndarray, seed: int, show: bool
-) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
-    """Sample each group. Also returns its posterior median, and the mode by its best draw."""
-    objectives = [objective_of(group) for group in groups]
-    targets = [
-        hmc.Target(group, mode, laplace_factor(objective, mode))
-        for group, mode, objective in zip(groups, modes, objectives, strict=True)
-    ]
-    rounds = int(np.clip(300 / len(groups[0].unit), 1, 6))  # more patience where draws are cheap
-    results = hmc.sample(potential, targets, seed, rounds=rounds, show=show)
-    summaries = []
-    for objective, chains in zip(objectives, results, strict=True):
-        draws = chains.draws.reshape(-1, modes.shape[1])
-        found, _ = minimise(objective, draws[chains.potential.argmin()])
-        summaries.append([np.median(draws, axis=0), found])
-    kept = np.stack([thinned(chains.draws) for chains in results], axis=1)
-    return np.array(summaries), kept, hmc.diagnostics(results)
-
-
 class _Candidate(NamedTuple):
-    """One kind of model at its mode: a group and its logarithms for each span of components."""
+    """One form of model, optimised and pruned. The first four fields have an entry per group."""
 
     groups: list[Group]
     logs: np.ndarray
-    fitted_to: list[slice]  # the components that each group's search saw
-    sizes: tuple[int, ...]
-    error: float  # on held-out runs
-    is_mode: bool = True  # of the posterior; otherwise the held-out error chose the logarithms
+    fitted_to: list[slice]  # the components on which each group's kernel was optimised
+    sizes: tuple[int, ...]  # how many components each group serves after pruning
+    error: float  # the squared error on held-out runs
+    is_mode: bool = True  # False if cross-validation chose `logs`, and not the posterior
 
     @property
-    def freedom(self) -> int:
-        """The number of hyperparameters that each group has fitted."""
+    def hyperparameter_count(self) -> int:
+        """How many hyperparameters were fitted for each group."""
         if not self.is_mode:
             return self.groups[0].unit.shape[1]
-        return self.logs.shape[1] if self.groups[0].stationary else 3
+        return self.logs.shape[1] if self.groups[0].stationary else 3  # two trends and the nugget
 
 
-def _cost(training: Training, group: Group, span: slice, logs: np.ndarray) -> np.ndarray:
-    """Every component's held-out error under the kernel that was fitted to `span`."""
-    hyper, x = hyperparameters(logs, group.stationary), group.inputs.of_runs(training.unit)
-    noise = training.noise[:, span.start]
-    kernel = list(PROFILES)[group.kernel]
-    found = held_out(kernel, hyper, x, training.weights, noise, training.hold_outs)
-    # A run that one way never holds out adds no error to it.
-    means = np.where(training.hold_outs[..., None] == NEVER, training.weights, found.mean)
-    return errors(training, means).sum(0)
+def estimate(
+    space: Space, training: Training, options: FitOptions, show: bool, refit: bool
+) -> Estimate:
+    """Choose the form of the model and its hyperparameters. `refit` is as for `fit_layer`."""
+    prior = _warp_prior(space, training)
+    training = training.at_most(SCORING_RUNS)
+    runs = len(training.unit)
+    best = min(
+        _candidates(training, prior, options, show),
+        key=lambda candidate: candidate.error * overfit(candidate.hyperparameter_count, runs),
+    )
+    first = best.groups[0]
+    logs = best.logs
+    draws = None
+    record: dict[str, Any] = {"freedom": best.hyperparameter_count}  # the key is in model files
+    if not best.is_mode:
+        record["method"] = "map"
+    elif options.method == "hmc":
+        logs, drawn, record["diagnostics"] = _sample(training, best, options.seed, show)
+        draws = hyperparameters(drawn, first.stationary)
+
+    refit = refit and runs <= REFITTING_RUNS
+    refits = tuple(_refits(training, best, prior)) if refit and best.is_mode else ()
+    rival = _rival(training, best, prior) if refit else None
+    hyper = hyperparameters(logs, first.stationary)
+    return Estimate(first.inputs, first.kernel, best.sizes, hyper, draws, record, refits, rival)
 
 
-def _pruned(
-    training: Training, groups: list[Group], logs: np.ndarray, recipe: Recipe
-) -> _Candidate:
-    first = spans(first_groups(training))
-    costs = np.array([_cost(training, *own) for own in zip(groups, first, logs, strict=True)])
-    kept, sizes = prune(training, costs, recipe.components is not None, recipe.kernels)
-    modelled = sum(costs[group, span].sum() for group, span in zip(kept, spans(sizes), strict=True))
-    ignored = unmodelled_errors(training)[sum(sizes) :].sum()
-    fitted_to = [first[i] for i in kept]
-    return _Candidate([groups[i] for i in kept], logs[kept], fitted_to, sizes, modelled + ignored)
+def overfit(hyperparameter_count: int, runs: int) -> float:
+    """The factor by which a search makes the held-out squared error of its own runs too small."""
+    return 1 + OVERFIT_PER_HYPERPARAMETER * hyperparameter_count / runs
 
 
 def _candidates(
-    training: Training, bends: Bends, recipe: Recipe, show: bool
+    training: Training, prior: _WarpPrior, options: FitOptions, show: bool
 ) -> Iterator[_Candidate]:
-    """The full model and, unless a kernel was asked for, the trend alone."""
-    first, inputs = spans(first_groups(training)), _starting_inputs(training, bends)
-    with progress("Optimising", len(first) + 2, show) as advance:
-        kernel = recipe.kernel or _choose_kernel(training, first, inputs)
+    """The forms of model that compete."""
+    initial = initial_groups(training)
+    inputs = _starting_inputs(training, prior)
+
+    # A kernel and a trend: first each group alone, and then all together with the warps.
+    with progress("Optimising", len(initial) + 2, show) as advance:
+        kernel = options.kernel or _choose_kernel(training, initial[:KERNEL_TRIAL_GROUPS], inputs)
         advance(1)
-        groups, modes = [padded(training, span, kernel, inputs) for span in first], []
-        for mode, _ in _modes(groups):
-            modes.append(mode)
-            advance(1)
-        logs, bend = _bend_inputs(groups, np.array(modes), bends, bends.centre)
-    bent = [group._replace(inputs=InputMap(bend, inputs.directions)) for group in groups]
-    yield _pruned(training, bent, logs, recipe)
-    if recipe.kernel is None:
-        groups = [padded(training, span, None, inputs) for span in first]
-        yield _pruned(training, groups, np.array([mode for mode, _ in _modes(groups)]), recipe)
-    if len(training.hold_outs) > 1:
-        inputs = InputMap(bends.centre, inputs.directions)
-        groups = [padded(training, span, recipe.kernel or GRID_KERNEL, inputs) for span in first]
-        logs = _logs_on_a_grid(training.at_most(SEARCH_RUNS), groups, first)
-        yield _pruned(training, groups, logs, recipe)._replace(is_mode=False)
+        groups = make_groups(training, initial, kernel, inputs)
+        logs, warped = _joint_mode(groups, _modes(groups, advance)[0], prior, prior.centre)
+    yield _pruned(training, make_groups(training, initial, kernel, warped), logs, options)
+
+    if options.kernel is None:  # the trend alone
+        groups = make_groups(training, initial, None, inputs)
+        yield _pruned(training, groups, _modes(groups)[0], options)
+
+    if training.is_grid:
+        groups = make_groups(training, initial, options.kernel or SMOOTH, inputs)
+        logs = _cross_validated_logs(training.at_most(evidence.SEARCH_RUNS), groups[0])
+        yield _pruned(training, groups, logs, options)._replace(is_mode=False)
 
 
-def _logs_on_a_grid(training: Training, groups: list[Group], first: list[slice]) -> np.ndarray:
-    """For each group, the length scales that best predict a whole level from the other levels.
+def _warp_prior(space: Space, training: Training) -> _WarpPrior:
+    """The prior on the warps. An input with a `transform` of the user's is not warped further.
 
-    The likelihood misleads on a grid. Where the outputs are exactly linear or additive, most of
-    its runs repeat the others, and it gains more by matching them to the last digit than by
-    interpolating between the levels.
+    An input of one sign is centred on its logarithm. Over a wide range it is centred on a linear
+    scale instead, if a plane then fits the outputs better.
     """
-    dimensions = training.unit.shape[1]
-    absent = np.full(groups[0].inputs.directions.shape[1], 1e-30)
+    free = np.array([limits.transform is None for limits in space.ranges])
+    log_range = np.array([np.log(r.high / r.low) if r.excludes_zero else 0.0 for r in space.ranges])
+
+    def misfit(warps: np.ndarray) -> float:
+        x = InputMap.of_warps(warps).on_host(training.unit)
+        plane = np.c_[np.ones(len(x)), x]
+        return ((plane @ np.linalg.lstsq(plane, training.scores)[0] - training.scores) ** 2).sum()
+
+    centre = log_range * free
+    for wide in np.flatnonzero(abs(centre) > 1):
+        linear = centre * (np.arange(len(centre)) != wide)
+        centre = min(centre, linear, key=misfit)
+    if training.is_grid:  # a warp and a quadratic trend could pass through any four levels exactly
+        free &= np.array([levels_of(column).max() >= 4 for column in training.unit.T])
+    # The linear scale lies up to two standard deviations from the logarithmic one.
+    width = np.where(log_range == 0, 1.0, np.hypot(_MIN_WARP_WIDTH, log_range / 2))
+    return _WarpPrior(centre, free * width)
+
+
+def _starting_inputs(training: Training, prior: _WarpPrior) -> InputMap:
+    """The prior's central warps, and the direction along which a linear fit changes most."""
+    x = InputMap.of_warps(prior.centre).on_host(training.unit)
+    weight = 1 / np.sqrt(1 + training.noise[:, :1])
+    centred = x - np.average(x, axis=0, weights=weight[:, 0] ** 2)
+    slopes = np.linalg.lstsq(weight * centred, weight * training.scores)[0]
+    count = min(1, x.shape[1] - 1)  # a single parameter has no other direction
+    return InputMap(prior.centre, np.linalg.svd(slopes, full_matrices=False)[0][:, :count])
+
+
+def _choose_kernel(training: Training, tried: list[slice], inputs: InputMap) -> str:
+    """The smooth kernel, unless the rough one is clearly more probable on the `tried` groups."""
+
+    def mean_potential(kernel: str) -> float:
+        return _modes(make_groups(training, tried, kernel, inputs))[1].mean()
+
+    return ROUGH if mean_potential(ROUGH) + ROUGH_KERNEL_MARGIN < mean_potential(SMOOTH) else SMOOTH
+
+
+def _modes(
+    groups: list[Group], advance: Callable[[int], None] = lambda _: None
+) -> tuple[Float[np.ndarray, "groups p"], Float[np.ndarray, " groups"]]:
+    """The `logs` at each group's posterior mode with the warps held, and the potentials there.
+
+    "Wiggly and exact" and "smooth and noisy" are often separate modes. The search starts near each,
+    and at the previous group's mode. With many runs that is costly and the modes seldom compete, so
+    only the first start is used.
+    """
+    centre, _ = evidence.prior(sum(groups[0].inputs.directions.shape))
+    wiggly = np.r_[np.full(len(centre) - 4, -0.5), centre[-4:]]  # larger betas than the prior's
+    noisy = np.r_[centre[:-1], -4.0]  # a larger nugget than the prior's
+    multistart = groups[0].stationary and len(groups[0].unit) <= MULTISTART_RUNS
+    modes: list[np.ndarray] = []
+    potentials = []
+    for group in groups:
+        starts = [wiggly, noisy, *modes[-1:]] if multistart else [wiggly]
+        objective = objective_of(group)
+        mode, value = min((minimise(objective, start) for start in starts), key=lambda end: end[1])
+        modes.append(mode)
+        potentials.append(value)
+        advance(1)
+    return np.array(modes), np.array(potentials)
+
+
+def _joint_mode(
+    groups: list[Group], logs: np.ndarray, prior: _WarpPrior, warps: np.ndarray
+) -> tuple[Float[np.ndarray, "groups p"], InputMap]:
+    """The mode of all the groups' `logs` and the `warps` that they share, from those starts."""
+    free = np.flatnonzero(prior.width)
+    on_device = jax.device_put(groups)
+
+    def unpack(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        warps = prior.centre.copy()
+        warps[free] += _WARP_UNIT * point[logs.size :]
+        return point[: logs.size].reshape(logs.shape), warps
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        rows, warps = unpack(point)
+        pairs = zip(rows, on_device, strict=True)
+        pending = [evidence.potential_and_gradients(row, warps, group) for row, group in pairs]
+        results = np.array(jax.device_get(pending))
+        values, by_logs, by_warps = np.split(results, [1, 1 + logs.shape[1]], axis=1)
+        pull = (warps - prior.centre)[free] / prior.width[free]
+        slope = _WARP_UNIT * (by_warps.sum(0)[free] + pull / prior.width[free])
+        return values.sum() + pull @ pull / 2, np.r_[by_logs.ravel(), slope]
+
+    # The small offset keeps clear of zero warp, where the formula has no gradient.
+    start = np.r_[logs.ravel(), (warps - prior.centre)[free] / _WARP_UNIT + 1e-2]
+    best_logs, best_warps = unpack(minimise(objective, start, tolerance=1e-2)[0])
+    return best_logs, InputMap(best_warps, groups[0].inputs.directions)
+
+
+def _cross_validated_logs(training: Training, group: Group) -> Float[np.ndarray, "groups p"]:
+    """For each initial group, the length scales that best predict a whole level from the others.
+
+    The likelihood misleads on a grid. Where the outputs are exactly linear or additive, most runs
+    follow from the others. The likelihood then gains more by matching those to the last digit than
+    by interpolating well between the levels.
+    """
+    d, directions = group.inputs.directions.shape
 
     def logs(betas: tuple[float, ...]) -> np.ndarray:
-        return np.log(np.r_[betas, absent, GRID_VARIANCE, 1.0, 1.0, 1e-30])
+        return np.log([*betas, *[1e-30] * directions, *GRID_VARIANCES])  # directions are not used
 
     @cache
-    def costs(betas: tuple[float, ...], noisy_group: int) -> np.ndarray:
-        return _cost(training, groups[0], first[noisy_group], logs(betas))
+    def errors(betas: tuple[float, ...], noise_of: int) -> np.ndarray:
+        return _held_out_errors(training, group, noise_of, logs(betas))
 
-    def best(options: list[tuple[float, ...]], index: int) -> tuple[float, ...]:
-        shared = index if training.noise.any() else 0
-        return min(options, key=lambda betas: costs(betas, shared)[first[index]].sum())
+    def best(choices: list[tuple[float, ...]], span: slice) -> tuple[float, ...]:
+        noise_of = span.start if training.noise.any() else 0  # without noise, all share the cache
+        return min(choices, key=lambda betas: errors(betas, noise_of)[span].sum())
 
+    # Start from the best common beta, and then improve each axis in turn, twice over.
+    axes = [*range(d)] * 2 if d <= _GRID_AXES else []
     found = []
-    for index in range(len(groups)):
-        betas = best([(beta,) * dimensions for beta in GRID_BETAS], index)
-        for axis in [*range(dimensions)] * 2 if dimensions <= _GRID_AXES else ():
-            betas = best([(*betas[:axis], b, *betas[axis + 1 :]) for b in GRID_BETAS], index)
+    for span in initial_groups(training):
+        betas = best([(beta,) * d for beta in GRID_BETAS], span)
+        for axis in axes:
+            betas = best([(*betas[:axis], beta, *betas[axis + 1 :]) for beta in GRID_BETAS], span)
         found.append(logs(betas))
     return np.array(found)
 
 
-def _refits(training: Training, best: _Candidate, bends: Bends) -> Iterator[Refit]:
-    """Search again without each fold of the runs, for errors that the search has not flattered."""
-    folds = folds_of(training.hold_outs, REFITS)
-    first = best.groups[0]
-    kernel = list(PROFILES)[first.kernel] if first.stationary else None
-    bends = bends._replace(width=bends.width * first.stationary)
-    # Few levels hardly constrain a bend, which would then keep what the held-out level taught it.
-    start_bend = bends.centre if len(training.hold_outs) > 1 else np.asarray(first.inputs.bend)
-    for fold in range(folds.max() + 1):
-        unseen = (folds == fold).any(0)
-        others = training._replace(noise=np.where(unseen[:, None], NO_INFORMATION, training.noise))
-        inputs = _starting_inputs(others, bends)
-        groups = [padded(others, span, kernel, inputs) for span in best.fitted_to]
-        logs, bend = _bend_inputs(groups, best.logs, bends, start_bend)
-        hyper = hyperparameters(logs, first.stationary)
-        yield Refit(folds == fold, InputMap(bend, inputs.directions), hyper)
+def _held_out_errors(
+    training: Training, group: Group, noise_of: int, logs: np.ndarray
+) -> Float[np.ndarray, " q"]:
+    """Every component's squared error under one kernel, with the noise of component `noise_of`."""
+    hyper = hyperparameters(logs, group.stationary)
+    x = group.inputs.on_host(training.unit)
+    noise = training.noise[:, noise_of]
+    predicted = held_out(group.kernel, hyper, x, training.weights, noise, training.hold_outs)
+    return squared_errors(training, predicted.mean)
 
 
-def _rival(training: Training, best: _Candidate, bends: Bends) -> Estimate:
-    """A plain fit of the other kind of kernel, with no bends of its own."""
-    is_matern = list(PROFILES)[best.groups[0].kernel] == "matern52"
-    kernel = "squared_exponential" if is_matern else "matern52"
-    inputs = _starting_inputs(training, bends)
-    groups = [padded(training, span, kernel, inputs) for span in spans(best.sizes)]
-    logs = np.array([mode for mode, _ in _modes(groups)])
-    return Estimate(inputs, kernel, best.sizes, hyperparameters(logs, 1.0), None, {})
+def _pruned(
+    training: Training, groups: list[Group], logs: np.ndarray, options: FitOptions
+) -> _Candidate:
+    """The candidate that keeps only the kernels and components that are worth their cost."""
+    initial = initial_groups(training)
+    fitted = zip(groups, [span.start for span in initial], logs, strict=True)
+    errors = np.array([_held_out_errors(training, *kernel) for kernel in fitted])
+    kept, sizes = prune(training, errors, options.components is not None, options.kernels)
+    error = sum(errors[i, span].sum() for i, span in zip(kept, spans(sizes), strict=True))
+    error += squared_errors(training, 0.0)[sum(sizes) :].sum()  # of the dropped components
+    fitted_to = [initial[i] for i in kept]
+    return _Candidate([groups[i] for i in kept], logs[kept], fitted_to, sizes, error)
 
 
-def overfit(freedom: int, runs: int) -> float:
-    """How much a search over `freedom` hyperparameters flatters the leave-one-out squared error."""
-    return 1 + 6 * freedom / runs
+def _sample(
+    training: Training, best: _Candidate, seed: int, show: bool
+) -> tuple[Float[np.ndarray, "groups p"], Float[np.ndarray, "draws groups p"], dict[str, float]]:
+    """Sample each group. Returns the `logs` for predictions, some draws, and the diagnostics.
 
+    Predictions use one point of each posterior. It is whichever predicts held-out runs best of the
+    median, the mode reached from the most probable draw, and the mode that was found before.
+    """
+    objectives = [objective_of(group) for group in best.groups]
+    targets = [
+        hmc.Target(group, mode, laplace_factor(objective, mode))
+        for group, mode, objective in zip(best.groups, best.logs, objectives, strict=True)
+    ]
+    # Up to six rounds where draws are cheap, and one from 150 runs on.
+    rounds = int(np.clip(300 / len(best.groups[0].unit), 1, 6))
+    results = hmc.sample(evidence.potential, targets, seed, rounds=rounds, show=show)
 
-def estimate(training: Training, bends: Bends, recipe: Recipe, show: bool, refit: bool) -> Estimate:
-    """Fit kernels, drop what does not help in leave-one-out, and sample the rest if asked."""
-    training = training.at_most(SCORING_RUNS)
-    best = min(
-        _candidates(training, bends, recipe, show),
-        key=lambda candidate: candidate.error * overfit(candidate.freedom, len(training.unit)),
-    )
-    first, logs, draws = best.groups[0], best.logs, None
-    record: dict[str, Any] = {"freedom": best.freedom}
-    checked = refit and len(training.unit) <= REFITTING_RUNS
-    refits = tuple(_refits(training, best, bends)) if checked and best.is_mode else ()
-    rival = _rival(training, best, bends) if checked else None
-    if not best.is_mode:
-        record["method"] = "map"
-    if recipe.method == "hmc" and best.is_mode:
-        summaries, kept, record["diagnostics"] = _explore(best.groups, logs, recipe.seed, show)
-        # One kernel stands for the posterior: the summary that predicts held-out runs best.
-        parts = zip(best.groups, spans(best.sizes), summaries, logs, strict=True)
-        logs = np.array(
-            [
-                min([*own, mode], key=lambda row: _cost(training, group, span, row)[span].sum())
-                for group, span, own, mode in parts
-            ]
+    def best_point(i: int, span: slice) -> np.ndarray:
+        draws = results[i].draws.reshape(-1, best.logs.shape[1])
+        other_mode, _ = minimise(objectives[i], draws[results[i].potential.argmin()])
+        return min(
+            (np.median(draws, axis=0), other_mode, best.logs[i]),
+            key=lambda at: _held_out_errors(training, best.groups[i], span.start, at)[span].sum(),
         )
-        draws = hyperparameters(kept, first.stationary)
-    hyper, kernel = hyperparameters(logs, first.stationary), list(PROFILES)[first.kernel]
-    return Estimate(first.inputs, kernel, best.sizes, hyper, draws, record, refits, rival)
+
+    chosen = [best_point(i, span) for i, span in enumerate(spans(best.sizes))]
+    kept = np.stack([thinned(chains.draws) for chains in results], axis=1)
+    return np.array(chosen), kept, hmc.diagnostics(results)
+
+
+def _refits(training: Training, best: _Candidate, prior: _WarpPrior) -> Iterator[Refit]:
+    """Search again without each fold of the runs, so that its errors are free of overfitting."""
+    first = best.groups[0]
+    kernel = first.kernel if first.stationary else None
+    prior = prior._replace(width=prior.width * first.stationary)  # a trend alone holds its warps
+    # Few levels hardly constrain a warp, which would then keep what the held-out level taught it.
+    warps = prior.centre if training.is_grid else np.asarray(first.inputs.bend)
+    folds = folds_of(training.hold_outs, REFITS)
+    for fold in range(folds.max() + 1):
+        unseen = folds == fold
+        noise = np.where(unseen.any(0)[:, None], evidence.NO_INFORMATION, training.noise)
+        others = training._replace(noise=noise)
+        groups = make_groups(others, best.fitted_to, kernel, _starting_inputs(others, prior))
+        logs, inputs = _joint_mode(groups, best.logs, prior, warps)
+        yield Refit(unseen, inputs, hyperparameters(logs, first.stationary))
+
+
+def _rival(training: Training, best: _Candidate, prior: _WarpPrior) -> Estimate:
+    """A quick fit with the other kind of kernel, and with the warps held at the prior's centre."""
+    kernel = SMOOTH if best.groups[0].kernel == ROUGH else ROUGH
+    inputs = _starting_inputs(training, prior)
+    logs, _ = _modes(make_groups(training, spans(best.sizes), kernel, inputs))
+    return Estimate(inputs, kernel, best.sizes, hyperparameters(logs, 1.0), None, {})

@@ -1,7 +1,11 @@
-"""The default recipe's posterior for one group of components.
+"""The default posterior of one group's hyperparameters: the marginal likelihood times the priors.
 
-Priors are wide normals in the logarithms. A term that the data do not need, such as a trend or a
-parameter's length scale, then fades out by itself.
+Searches and samplers work on `logs`, a vector of natural logarithms. It holds beta for each of the
+kernel's coordinates, and then four variances: the kernel's, the linear trend's, the quadratic
+trend's and the nugget.
+
+The priors are wide normals in those logarithms. A term that the data do not need, such as a trend
+or the dependence on one parameter, can then fade out.
 """
 
 from functools import partial
@@ -10,95 +14,106 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxemu._jax.tracing import namespace
 from jaxemu.fitting.estimate import Training
 from jaxemu.gp.algebra import log_marginal_likelihood
-from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.kernels import PROFILES
-from jaxemu.gp.process import Hyperparameters
+from jaxemu.gp.process import Hyperparameters, InputMap
 from jaxemu.numerics.optimize import Objective
 
-# Mean and width of the prior on ln beta, and on ln of the kernel's, the linear and the quadratic
-# term's variance and the nugget. The weights have unit variance.
+# The mean and standard deviation of the prior on each logarithm. The weights have unit variance.
 BETA_PRIOR = (-2.0, 3.0)
 VARIANCE_PRIORS = ((3.0, 3.0), (-1.0, 2.0), (-3.0, 3.0), (-8.0, 5.0))
 
-SEARCH_RUNS = 384  # a larger design lends this many of its runs to the search
-NO_INFORMATION = 1e30  # a run with this variance of noise tells nothing
-SERIES = 8  # a group's kernel is fitted to its leading components
+SEARCH_RUNS = 384  # the search sees at most this many runs
+FITTED_COMPONENTS = 8  # and at most this many components of a group, the leading ones
+NO_INFORMATION = 1e30  # a variance of noise so large that the run is ignored
 
 
 class Group(NamedTuple):
-    """One group's data, padded so that designs of similar size share compiled programs."""
+    """The data and the kind of kernel for one group of components.
 
-    unit: np.ndarray
-    weights: np.ndarray
-    series: int
-    noise: np.ndarray
-    kernel: int
-    stationary: float  # 0 leaves the trend and the nugget alone
+    The arrays are padded and the choices are numbers, so that one compiled program serves every
+    group, every kernel and all designs of similar size.
+    """
+
+    unit: Float[np.ndarray, "n d"]
+    weights: Float[np.ndarray, "n FITTED_COMPONENTS"]
+    components: int  # the columns of `weights` that are not padding
+    noise: Float[np.ndarray, " n"]
+    profile: int  # an index into PROFILES
+    stationary: float  # 1, or 0 for a model with only the trend and the nugget
     inputs: InputMap
 
+    @property
+    def kernel(self) -> str:
+        """The name of the kernel."""
+        return list(PROFILES)[self.profile]
 
-def prior(features: int) -> np.ndarray:
-    """The centres and the widths."""
-    return np.array([BETA_PRIOR] * features + list(VARIANCE_PRIORS)).T
+
+def make_groups(
+    training: Training, spans: list[slice], kernel: str | None, inputs: InputMap
+) -> list[Group]:
+    """One group for each span of components. Without a kernel they have only the trend."""
+    training = training.at_most(SEARCH_RUNS)
+    extra = (0, -len(training.unit) % 8)  # pad to a multiple of 8 runs
+    unit = np.pad(training.unit, (extra, (0, 0)))
+    profile = list(PROFILES).index(kernel) if kernel else 0
+
+    def group(span: slice) -> Group:
+        count = min(span.stop - span.start, FITTED_COMPONENTS)
+        padding = (extra, (0, FITTED_COMPONENTS - count))
+        weights = np.pad(training.weights[:, span][:, :count], padding)
+        noise = np.pad(training.noise[:, span.start], extra, constant_values=NO_INFORMATION)
+        return Group(unit, weights, count, noise, profile, float(kernel is not None), inputs)
+
+    return [group(span) for span in spans]
+
+
+def prior(coordinates: int) -> Float[np.ndarray, "2 coordinates+4"]:
+    """The means and the standard deviations of the priors on `logs`."""
+    return np.array([BETA_PRIOR] * coordinates + list(VARIANCE_PRIORS)).T
 
 
 def hyperparameters(logs: Any, stationary: Any) -> Hyperparameters:
-    """From the logarithms of beta, the three variances and the nugget."""
+    """The hyperparameters that `logs` stands for. The constant trend always has unit variance."""
     xp = namespace(logs)
     values = xp.exp(logs)
+    beta = stationary * values[..., :-4]
     trend = xp.concatenate([xp.ones_like(values[..., :1]), values[..., -3:-1]], axis=-1)
-    return Hyperparameters(
-        stationary * values[..., :-4], stationary * values[..., -4], trend, values[..., -1]
-    )
+    return Hyperparameters(beta, stationary * values[..., -4], trend, nugget=values[..., -1])
 
 
 def potential(logs: Array, group: Group) -> Array:
-    """Minus the log posterior."""
+    """The negative log posterior, up to a constant."""
     x = group.inputs(group.unit)
-    profile = partial(jax.lax.switch, group.kernel, list(PROFILES.values()))
-    covariance = hyperparameters(logs, group.stationary).of_runs(profile, x, group.noise)
+    profile = partial(jax.lax.switch, group.profile, list(PROFILES.values()))
+    hyper = hyperparameters(logs, group.stationary)
+    covariance = hyper.training_covariance(profile, x, group.noise)
     centre, width = prior(x.shape[1])
-    surprise = (((logs - centre) / width) ** 2).sum() / 2
-    return surprise - log_marginal_likelihood(covariance, group.weights, group.series)
+    negative_log_prior = (((logs - centre) / width) ** 2).sum() / 2
+    return negative_log_prior - log_marginal_likelihood(covariance, group.weights, group.components)
 
 
 @jax.jit
-def evaluate(logs: Array, bend: Array, group: Group) -> Array:
-    """The potential and its gradients in `logs` and `bend`, as one array for one transfer."""
+def potential_and_gradients(logs: Array, warps: Array, group: Group) -> Array:
+    """The potential and its gradients in `logs` and `warps`, joined to leave the device at once."""
 
-    def bent(logs: Array, bend: Array) -> Array:
-        return potential(logs, group._replace(inputs=InputMap(bend, group.inputs.directions)))
+    def with_warps(logs: Array, warps: Array) -> Array:
+        return potential(logs, group._replace(inputs=InputMap(warps, group.inputs.directions)))
 
-    value, gradients = jax.value_and_grad(bent, (0, 1))(logs, bend)
+    value, gradients = jax.value_and_grad(with_warps, (0, 1))(logs, warps)
     return jnp.concatenate([value[None], *gradients])
 
 
 def objective_of(group: Group) -> Objective:
-    """The potential and its gradient, at the group's own bends."""
+    """The function from `logs` to the potential and its gradient, with the input warps held."""
     on_device = jax.device_put(group)
 
     def objective(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        result = np.asarray(evaluate(logs, on_device.inputs.bend, on_device))
+        result = np.asarray(potential_and_gradients(logs, on_device.inputs.bend, on_device))
         return result[0], result[1 : 1 + len(logs)]
 
     return objective
-
-
-def padded(training: Training, span: slice, kernel: str | None, inputs: InputMap) -> Group:
-    """The group of the components in `span`; without a kernel it has the trend alone."""
-    training = training.at_most(SEARCH_RUNS)
-    weights, extra = training.weights[:, span][:, :SERIES], -len(training.unit) % 8
-    return Group(
-        np.pad(training.unit, ((0, extra), (0, 0))),
-        np.pad(weights, ((0, extra), (0, SERIES - weights.shape[1]))),
-        weights.shape[1],
-        np.pad(training.noise[:, span.start], (0, extra), constant_values=NO_INFORMATION),
-        list(PROFILES).index(kernel) if kernel else 0,
-        float(kernel is not None),
-        inputs,
-    )

@@ -1,8 +1,18 @@
-"""`fit`: from a design and its outputs to an emulator."""
+"""`fit`: from a design and its outputs to an emulator.
+
+A fit takes these steps, each in the module named:
+
+1. Check the runs (here), and that the design can determine a model at all (`determination`).
+2. Subtract the baseline, if there is one (`baseline`).
+3. Reduce what is left to the weights of its principal components (`training`).
+4. Find the hyperparameters of the weights' Gaussian processes (`default`, or `paper`).
+5. Scale their variance so that the error bars hold (`calibration`).
+
+Shapes use n for the runs, d for the parameters, m for the flat outputs and q for the components.
+"""
 
 import dataclasses
 import math
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,22 +23,17 @@ from jaxemu.core.checks import as_floats
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Info
 from jaxemu.emulator.emulator import Emulator
-from jaxemu.emulator.runs import (
-    checked_noise,
-    checked_outputs,
-    flat_transformed,
-    held_out_weights,
-    unseen_weights,
-)
+from jaxemu.emulator.runs import checked_noise, checked_outputs, flat_transformed, leave_one_out
 from jaxemu.fitting import baseline as baselines
 from jaxemu.fitting.determination import why_undetermined
-from jaxemu.fitting.recipe import Recipe
+from jaxemu.fitting.estimate import FitOptions
 from jaxemu.fitting.training import fit_layer
 
 MIN_RUNS = 3
 MAX_RUNS = 10_000
 MAX_OUTPUTS = 2_000_000
 MAX_VALUES = 200_000_000
+_FLOAT32_RANGE = (1e-33, 1e37)  # with room to spare, for errors and for overshoot between the runs
 
 
 def fit(
@@ -53,7 +58,7 @@ def fit(
     Args:
         space: The parameters and their domain.
         theta: The design, (n, d) or a mapping of columns.
-        y: One output of any shape for each run.
+        y: The outputs, (n, *shape): one array of any shape for each run.
         transform: "log" emulates ln y, which suits positive outputs that span decades.
         method: "hmc" samples the hyperparameters, and "map" only optimises them. "auto" samples
             for up to 200 runs.
@@ -65,38 +70,47 @@ def fit(
         baseline: A cheap function from an array of parameters to outputs like `y`, or any Model,
             such as an emulator of cheaper runs. The runs then teach only the difference, or the
             ratio under "log".
-        components: The number of principal components, or as a float the share of the variance
+        components: The number of principal components, or as a float the fraction of the variance
             below which one is left out.
         kernel: "squared_exponential", "matern52" or "matern32".
         kernels: The most kernels that the components share; fewer predict faster.
-        same_units: Weigh the outputs by their size, as under "log", instead of scaling each.
+        same_units: Use one scale for all the outputs, as under "log", so that those that vary
+            most count most. By default each output is scaled to unit variance.
         progress: Show progress bars on a terminal.
+
+    Returns:
+        An `Emulator`. `emu(params)` has the shape and units of one run's output, and
+        `emu.predict(params)` adds its error.
     """
+    options = FitOptions(transform, method, preset, seed, components, kernel, kernels, same_units)
     with jax.enable_x64():
         theta = checked_design(space, theta)
-        recipe = Recipe(transform, method, preset, seed, components, kernel, kernels, same_units)
-        recipe = recipe.resolved(len(theta))
+        options = options.resolved(len(theta))
         y = _checked_runs(theta, y, transform)
         noise = checked_noise(noise, y, transform)
         given = baselines.checked(baseline, space, y.shape[1:], transform)
-        return _fit(space, theta, y, noise, given, recipe, progress)
+        return _fit(space, theta, y, noise, given, options, progress)
 
 
 def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emulator:
-    """Fit again, with the same options and baseline, on the runs that `keep` selects."""
+    """Fit again, with the same options and baseline, on some of the runs.
+
+    `keep` holds their indices, or is a Boolean mask. `method` replaces the emulator's own.
+    """
     checked_design(emulator.space, emulator.theta[np.asarray(keep)])
     return fit_on_rows(emulator, np.asarray(keep), method)
 
 
 def fit_on_rows(emulator: Emulator, rows: np.ndarray, method: str | None) -> Emulator:
-    """`refit` on any rows, since a fold of a sound design need not be a sound design itself."""
-    runs, info, theta = emulator.training_runs, emulator.info, emulator.theta[rows]
+    """`refit` without the check of the design, which a fold of a sound design may not pass."""
+    runs = emulator.training_runs
+    theta = emulator.theta[rows]
+    options = FitOptions(**{name: emulator.info[name] for name in FitOptions._fields})
+    options = options._replace(method=method or options.method).resolved(len(theta))
+    noise = None if runs.noise is None else runs.noise[rows]
     with jax.enable_x64():
-        recipe = Recipe(**{name: info[name] for name in Recipe._fields})
-        recipe = recipe._replace(method=method or recipe.method).resolved(len(theta))
-        noise = None if runs.noise is None else runs.noise[rows]
-        below = baselines.with_vectors(emulator.layers[1:], runs.baseline_vectors)
-        return _fit(emulator.space, theta, runs.y[rows], noise, below, recipe, show=False)
+        baseline = baselines.with_vectors(emulator.layers[1:], runs.baseline_vectors)
+        return _fit(emulator.space, theta, runs.y[rows], noise, baseline, options, show=False)
 
 
 def _fit(
@@ -104,58 +118,50 @@ def _fit(
     theta: np.ndarray,
     y: np.ndarray,
     noise: np.ndarray | None,
-    baseline: Any,
-    recipe: Recipe,
+    given: Any,
+    options: FitOptions,
     show: bool,
 ) -> Emulator:
-    """`baseline` is a function, or the layers of an emulator."""
-    shape, transform = y.shape[1:], recipe.transform
-    flat = flat_transformed(y, transform)
+    """Fit checked runs. The `given` baseline is a function, or a tuple of none or more layers."""
+    flat = flat_transformed(y, options.transform)
     flat_noise = None if noise is None else noise.reshape(flat.shape)
-    given, source = baseline, {"kind": "emulator"}
-    if callable(baseline):
-        known = partial(baselines.evaluate, baseline, shape=shape, transform=transform)
-        trial = fit_layer(
-            space, theta, flat - known(theta), flat_noise, recipe._replace(method="map"), show
-        )
-        emulated, details = baselines.function_layer(known, theta, trial[:2], recipe, show)
-        if isinstance(baseline, baselines.ModelAsFunction):
-            emulated = baseline.with_its_error(emulated, transform)
-        given = (emulated,)
-        source = {"kind": "function", **details}
-    below, optimism = given, 1.0
-    if given and noise is None and recipe.preset is None:
-        below, optimism = baselines.adjusted(given, space, theta, flat, recipe)
+    source = {"kind": "emulator"}
+    if callable(given):
+        base, source = baselines.emulate_function(given, space, theta, y, flat_noise, options, show)
+        given = (base,)
+    baseline = given
+    inflation = 1.0
+    if given and noise is None and not options.preset and len(y) <= baselines.MAX_COKRIGING_RUNS:
+        baseline, inflation = baselines.cokriged(given, space, theta, flat, options)
 
-    target = flat - baselines.outputs(below, theta)
+    target = flat - baselines.outputs(baseline, theta)
     layer, runs, record = fit_layer(
-        space, theta, target, flat_noise, recipe, show, refit=True, optimism=optimism
+        space, theta, target, flat_noise, options, show, refit=True, inflation=inflation
     )
-    layers = (layer, *below)
-    weights = [held_out_weights(layer, runs)[0], *(unseen_weights(own, theta)[0] for own in below)]
-    held_out = sum(
-        own.basis.mean + found @ own.basis.vectors
-        for own, found in zip(layers, weights, strict=True)
-    )
+    layers = (layer, *baseline)
+    pairs = zip(layers, leave_one_out(layers, runs, theta), strict=True)
+    held_out = sum(own.basis.mean + weights @ own.basis.vectors for own, (weights, _) in pairs)
     info = Info(
-        recipe._asdict() | {"diagnostics": None} | record,
+        options._asdict() | {"diagnostics": None} | record,
         runs=len(y),
-        baseline=source | {"adjusted": below is not given} if given else None,
+        baseline=source | {"adjusted": baseline is not given} if given else None,
         known_noise=noise is not None,
         error_includes="the nugget (scatter found between runs), but not known noise",
         scores={"leave_one_out_rms": np.hypot.reduce((held_out - flat).ravel()) / y.size**0.5},
     )
     vectors = tuple(own.basis.vectors for own in given)
     runs = dataclasses.replace(runs, y=y, noise=noise, baseline_vectors=vectors)
-    in_range = _fits_float32(y, transform) and _fits_float32(space.bounds.T, None)
+    in_range = _fits_float32(y, options.transform) and _fits_float32(space.bounds.T, None)
     for array in (theta, y):  # a user can reach these, and the model must not change
         array.flags.writeable = False
-    return Emulator(layers, theta, runs, space, shape, transform, in_range, info=info)
+    return Emulator(layers, theta, runs, space, y.shape[1:], options.transform, in_range, info=info)
 
 
 def _fits_float32(values: np.ndarray, transform: str | None) -> bool:
+    """Whether float32 can hold the largest of each column, or under "log" every value."""
+    smallest, largest = _FLOAT32_RANGE
     sizes = np.abs(values) if transform == "log" else np.abs(values).max(0)
-    return bool(((sizes < 1e37) & ((sizes > 1e-33) | (sizes == 0))).all())
+    return bool(((sizes < largest) & ((sizes > smallest) | (sizes == 0))).all())
 
 
 def checked_design(space: Space, theta: Parameters) -> Float[np.ndarray, "n d"]:
@@ -181,6 +187,8 @@ def checked_design(space: Space, theta: Parameters) -> Float[np.ndarray, "n d"]:
 
 
 def _checked_runs(theta: np.ndarray, y: Any, transform: str | None) -> np.ndarray:
+    """The outputs as float64, or a ValueError that says what is wrong with them."""
+    # An array's size is checked before it is converted, since that makes a copy.
     y = y if hasattr(y, "shape") else as_floats(y, "The outputs")
     if not y.shape or y.shape[0] != len(theta):
         raise ValueError(

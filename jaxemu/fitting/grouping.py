@@ -1,7 +1,7 @@
-"""Which components are modelled, and which share a kernel.
+"""Which components are modelled, and which of them share a kernel.
 
-A prediction costs one exponential for each run and kernel, so kernels are shared wherever
-leave-one-out says that little is lost.
+A prediction costs one exponential for each run and kernel. So the search first fits several
+kernels, and then drops those whose components another kernel predicts nearly as well.
 """
 
 import itertools
@@ -9,65 +9,72 @@ import itertools
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.fitting.estimate import Training
+from jaxemu.fitting.estimate import TINY, Training
 from jaxemu.gp.hold_outs import NEVER
 
-_STARTS = (0, 1, 2, 3, 4, 6, 9, 14, 24)
-# The share of the leave-one-out squared error that one more of each must remove
+_GROUP_STARTS = (0, 1, 2, 3, 4, 6, 9, 14, 24)  # the leading components have a kernel each
+# The fraction of the held-out squared error that one more kernel, or component, must remove
 KERNEL_PRICE = 0.04
 COMPONENT_PRICE = 0.001
 
 
-def first_groups(training: Training) -> tuple[int, ...]:
-    """Group sizes to start from. Known noise differs between components, which then stand alone."""
-    components = len(training.power)
-    if training.noise.any():
-        return (1,) * components
-    return tuple(np.diff([*(s for s in _STARTS if s < components), components]).tolist())
+def initial_groups(training: Training) -> list[slice]:
+    """The groups to start from. Known noise differs between components, so then each is alone."""
+    count = len(training.eigenvalues)
+    starts = range(count) if training.noise.any() else [s for s in _GROUP_STARTS if s < count]
+    return [slice(start, stop) for start, stop in itertools.pairwise([*starts, count])]
 
 
-def errors(training: Training, predictions: Float[np.ndarray, "*kernels n q"]) -> np.ndarray:
-    """Each component's share of the squared error of `predictions` of the weights."""
-    return training.power * ((predictions - training.weights) ** 2 / (1 + training.noise)).mean(-2)
+def squared_errors(training: Training, predicted: np.ndarray | float) -> Float[np.ndarray, " q"]:
+    """Each component's part of the mean squared error in the standardised outputs.
 
-
-def unmodelled_errors(training: Training) -> Float[np.ndarray, " q"]:
-    """The held-out `errors` of predicting zero, summed over the ways of holding runs out."""
-    never = training.hold_outs[..., None] == NEVER
-    return errors(training, never * training.weights).sum(0)
+    `predicted` holds the weights of held-out runs, (ways, n, q), and the errors of the ways are
+    added. A run counts for less the larger its known noise is.
+    """
+    residuals = np.where(training.hold_outs[..., None] == NEVER, 0, predicted - training.weights)
+    return (training.eigenvalues * (residuals**2 / (1 + training.noise)).mean(-2)).sum(0)
 
 
 def prune(
-    training: Training, cost: Float[np.ndarray, "kernels q"], keep_all: bool, most: int | None
+    training: Training, errors: Float[np.ndarray, "kernels q"], keep_all: bool, most: int | None
 ) -> tuple[list[int], tuple[int, ...]]:
     """The kernels to use, in order, and how many consecutive components each serves.
 
-    `cost` holds the leave-one-out `errors` of every component under every first group's kernel.
+    Args:
+        errors: The `squared_errors` of every component, under the kernel of every initial group.
+        keep_all: Model every component, even one that is not worth its price.
+        most: The largest number of kernels allowed.
     """
-    if training.noise.any():
-        cost, most = np.where(np.eye(len(cost), dtype=bool), cost, np.inf), None
-    ignored = unmodelled_errors(training)
-    best = np.minimum(cost.min(0), ignored).sum() + 1e-300
-    unmodelled = np.append(np.cumsum(ignored[::-1])[::-1][1:], 0.0)
-    price = 0.0 if training.noise.any() else KERNEL_PRICE * best
+    if noisy := training.noise.any():  # a component can then use no kernel but its own
+        errors = np.where(np.eye(len(errors), dtype=bool), errors, np.inf)
+    if_dropped = squared_errors(training, 0.0)
+    least_error = np.minimum(errors.min(0), if_dropped).sum() + TINY
+    # Entry i is the error from dropping all the components after the i-th.
+    truncation = np.append(np.cumsum(if_dropped[::-1])[::-1][1:], 0.0)
+    price = 0.0 if noisy else KERNEL_PRICE * least_error
     while True:
-        totals, owners = _cheapest_assignments(cost + COMPONENT_PRICE * best, price)
-        owner = owners[-1 if keep_all else int(np.argmin(totals + unmodelled))]
-        groups = [(kernel, len(list(run))) for kernel, run in itertools.groupby(owner)]
-        if most is None or len(groups) <= most:
+        totals, paths = _cheapest_paths(errors + COMPONENT_PRICE * least_error, price)
+        path = paths[-1 if keep_all else int(np.argmin(totals + truncation))]
+        groups = [(kernel, len(list(members))) for kernel, members in itertools.groupby(path)]
+        if most is None or noisy or len(groups) <= most:
             return [kernel for kernel, _ in groups], tuple(size for _, size in groups)
-        price *= 1.5
+        price *= 1.5  # until few enough kernels are worth it
 
 
-def _cheapest_assignments(cost: np.ndarray, price: float) -> tuple[np.ndarray, list[list[int]]]:
-    """For each number of components, their best kernels if each change of kernel has a price."""
-    running, paths = np.zeros(len(cost)), [list[int]() for _ in cost]
-    totals, owners = [], []
+def _cheapest_paths(cost: np.ndarray, price: float) -> tuple[np.ndarray, list[list[int]]]:
+    """For each number of leading components, the least total cost and the kernel of each.
+
+    `cost` is (kernels, q), and each change of kernel adds `price`. This is the Viterbi algorithm.
+    """
+    # For each kernel, the cheapest path so far that ends in it, and that path's cost
+    paths = [list[int]() for _ in cost]
+    running = np.zeros(len(cost))
+    totals, cheapest = [], []
     for column in cost.T:
         leader = int(running.argmin())
         change = running[leader] + price < running
         paths = [[*paths[leader if new else kernel], kernel] for kernel, new in enumerate(change)]
         running = np.where(change, running[leader] + price, running) + column
         totals.append(running.min())
-        owners.append(paths[running.argmin()])
-    return np.array(totals), owners
+        cheapest.append(paths[running.argmin()])
+    return np.array(totals), cheapest

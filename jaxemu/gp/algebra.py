@@ -15,8 +15,8 @@ from jaxemu._jax.tracing import AnyArray
 from jaxemu.numerics.linalg import cholesky, solve_lower
 
 
-class Posterior(NamedTuple):
-    """A process conditioned on its runs (Heitmann et al. 2009, Eqs. 18-19)."""
+class Conditioned(NamedTuple):
+    """The posterior of a process, given its n runs (Heitmann et al. 2009, Eqs. 18-19)."""
 
     alpha: Float[Array, "n *series"]  # K^-1 y
     whitener: Float[Array, "n n"]  # L^-1, where K = L L^T
@@ -33,29 +33,27 @@ class Posterior(NamedTuple):
 
 
 def remaining_variance(whitener: AnyArray, cross: Array, prior: Array) -> Array:
-    """What the runs leave unexplained of the variance `prior`."""
+    """The posterior variance, prior - cross K^-1 cross^T, kept from rounding below zero."""
     explained = (matmul(cross, whitener.mT) ** 2).sum(-1)
     return jnp.maximum(prior - explained, 0.0)
 
 
 @jax.jit
-def condition(covariance: Float[Array, "n n"], y: Float[Array, "n *series"]) -> Posterior:
-    """Factorise the covariance once, for the mean and the variance anywhere."""
+def condition(covariance: Float[Array, "n n"], y: Float[Array, "n *series"]) -> Conditioned:
+    """Condition on `y`. The one factorisation gives the mean and the variance at any point."""
     factor = cholesky(covariance)
-    runs = len(factor)
-    solved = solve_lower(
-        factor, jnp.hstack([jnp.eye(runs, dtype=factor.dtype), y.reshape(runs, -1)])
-    )
+    n = len(factor)
+    solved = solve_lower(factor, jnp.hstack([jnp.eye(n, dtype=factor.dtype), y.reshape(n, -1)]))
     # A product with the explicit inverse would bias the mean where the runs are dense.
-    alpha = solve_lower(factor, solved[:, runs:], transposed=True)
-    return Posterior(alpha.reshape(y.shape), solved[:, :runs])
+    alpha = solve_lower(factor, solved[:, n:], transposed=True)
+    return Conditioned(alpha.reshape(y.shape), solved[:, :n])
 
 
 @jax.jit
 def leave_one_out(
     covariance: Float[Array, "n n"], y: Float[Array, "n *series"]
 ) -> tuple[Float[Array, "n *series"], Float[Array, " n"]]:
-    """The mean and variance of each run given all the others (Rasmussen & Williams, Eq. 5.12)."""
+    """The mean and variance of each run given the others (Rasmussen & Williams 2006, Eq. 5.12)."""
     alpha, whitener = condition(covariance, y)
     variance = 1 / (whitener**2).sum(0)
     return y - (alpha.T * variance).T, variance
@@ -73,20 +71,21 @@ def log_marginal_likelihood(
     return _log_likelihood(covariance, y, jnp.asarray(y.shape[1] if series is None else series))
 
 
-def _value(posterior: Posterior, y: Array, series: Array) -> Array:
+def _log_density(posterior: Conditioned, y: Array, series: Array) -> Array:
     normalisation = jnp.log(jnp.diag(posterior.whitener)).sum() - len(y) / 2 * jnp.log(2 * jnp.pi)
     return series * normalisation - (matmul(posterior.whitener, y) ** 2).sum() / 2
 
 
 @jax.custom_jvp
 def _log_likelihood(covariance: Array, y: Array, series: Array) -> Array:
-    return _value(condition(covariance, y), y, series)
+    return _log_density(condition(covariance, y), y, series)
 
 
 @_log_likelihood.defjvp
 def _log_likelihood_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
-    # Rasmussen & Williams, Eq. 5.9: far cheaper than differentiating the factorisation.
+    # Rasmussen & Williams (2006), Eq. 5.9, is far cheaper than differentiating the factorisation.
     covariance, y, series = primals
+    d_covariance, d_y, _ = tangents
     alpha, whitener = posterior = condition(covariance, y)
     slope = (matmul(alpha, alpha.T) - series * matmul(whitener.T, whitener)) / 2
-    return _value(posterior, y, series), (slope * tangents[0]).sum() - (alpha * tangents[1]).sum()
+    return _log_density(posterior, y, series), (slope * d_covariance).sum() - (alpha * d_y).sum()

@@ -1,4 +1,7 @@
-"""Correlation functions between two sets of points."""
+"""Correlation functions between two sets of points, x1 (a, d) and x2 (b, d), as a matrix (a, b).
+
+A profile is a stationary kernel as a function of the scaled squared distance alone.
+"""
 
 from collections.abc import Callable
 
@@ -16,7 +19,8 @@ def squared_distance(
     x1: Float[AnyArray, "a d"], x2: Float[AnyArray, "b d"], beta: Float[AnyArray, "*groups d"]
 ) -> Float[Array, "*groups a b"]:
     """The sum over inputs of beta (x1 - x2)^2, as a matrix product. Inputs should be centred."""
-    # With x1's own square inside the product, a gradient needs no separate sum over x2.
+    # This is beta x1^2 - 2 beta x1 x2 + beta x2^2. The first two terms share one product, so that
+    # a gradient in x1 needs no separate sum over x2.
     weighted = jnp.expand_dims(beta, -2) * x1
     weighted = jnp.concatenate([weighted, (weighted * x1).sum(-1, keepdims=True)], axis=-1)
     against = jnp.concatenate([-2 * x2, jnp.ones_like(x2[:, :1])], axis=-1)
@@ -24,7 +28,7 @@ def squared_distance(
 
 
 def _root(square: Array) -> Array:
-    """A square root that leaves the Matern profiles their true curvature at zero distance."""
+    """A square root with which the Matern profiles have the right derivatives at zero distance."""
     floor = jnp.finfo(square.dtype).eps
     return jnp.sqrt(square + jax.lax.stop_gradient(jnp.maximum(square, floor) - square))
 
@@ -43,7 +47,6 @@ def _matern32(square: Array) -> Array:
     return (1 + r) * jnp.exp(-r)
 
 
-# Each kernel as a function of the scaled squared distance
 PROFILES: dict[str, Profile] = {
     "squared_exponential": _gaussian,
     "matern52": _matern52,
@@ -69,7 +72,7 @@ def squared_exponential(
 def matern52(
     x1: Float[Array, "a d"], x2: Float[Array, "b d"], length: Float[ArrayLike, " #d"]
 ) -> Float[Array, "a b"]:
-    """The Matern correlation with nu = 5/2 and a length scale for each input."""
+    """(1 + r + r^2 / 3) exp(-r), where r is sqrt(5) times the distance in units of `length`."""
     return _stationary(_matern52, x1, x2, 1 / jnp.square(length))
 
 
@@ -77,7 +80,7 @@ def matern52(
 def matern32(
     x1: Float[Array, "a d"], x2: Float[Array, "b d"], length: Float[ArrayLike, " #d"]
 ) -> Float[Array, "a b"]:
-    """The Matern correlation with nu = 3/2 and a length scale for each input."""
+    """(1 + r) exp(-r), where r is sqrt(3) times the distance in units of `length`."""
     return _stationary(_matern32, x1, x2, 1 / jnp.square(length))
 
 

@@ -1,4 +1,4 @@
-"""The error of a process's mean: its own variance, and the spread of its hyperparameters."""
+"""The error of a process's mean: its posterior variance, and the spread of its hyperparameters."""
 
 from collections.abc import Sequence
 from operator import itemgetter
@@ -14,18 +14,18 @@ from jaxemu.gp.algebra import remaining_variance
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.gp.process import GaussianProcess, Hyperparameters, solve
 
-# The exact variance costs runs^2 in time and in the file. Past EXACT_RUNS it takes its shape from
-# ANCHORS of the runs, and its size from the exact variance over the domain.
+# The exact variance costs runs^2, in time and in the file. A design of more than EXACT_RUNS keeps
+# the variance given only ANCHORS of its runs, scaled to match the exact one over the domain.
 EXACT_RUNS = 400
 ANCHORS = 128
 
 
 class Uncertainty(Stored, kind="uncertainty"):
-    """What the variance of each component's weight needs beyond the `GaussianProcess`."""
+    """What the variance of the weights needs, beyond the `GaussianProcess` itself."""
 
-    anchors: Float[AnyArray, "a d"]
-    whitener: Float[AnyArray, "groups a a"]
-    scale: Float[AnyArray, " q"]
+    anchors: Float[AnyArray, "a f"]  # the runs on which the variance is conditioned
+    whitener: Float[AnyArray, "groups a a"]  # the inverse Cholesky factor of their covariance
+    scale: Float[AnyArray, " q"]  # the calibrated factor on each component's variance
     draws: GaussianProcess | None  # with a leading axis over draws of the hyperparameters
 
     @classmethod
@@ -37,39 +37,60 @@ class Uncertainty(Stored, kind="uncertainty"):
         draws: Sequence[Hyperparameters] = (),
         exact_runs: int = EXACT_RUNS,
     ) -> "Uncertainty":
-        """Factorise the covariance of the runs, or of some anchors among them. The scale is 1."""
+        """Factorise the anchors' covariance, and condition each of `draws`. The scale is 1."""
         rows = chosen_runs(len(weights), ANCHORS if len(weights) > exact_runs else exact_runs)
         anchors = process.x[rows]
-        posteriors = [
-            solve(process.kernel, process.hyper[i], anchors, weights[rows], noise[i, rows])[0]
-            for i in range(len(process.sizes))
+        whiteners = [
+            solve(process.kernel, process.hyper[i], anchors, weights[rows], own[rows])[0].whitener
+            for i, own in enumerate(noise)
         ]
-        whitener = stacked([posterior.whitener for posterior in posteriors])
-        others = stacked([process.conditioned(weights, noise, hyper) for hyper in draws])
-        return cls(anchors, whitener, np.ones(weights.shape[1]), others)
-
-    def unscaled(
-        self, process: GaussianProcess, points: Float[np.ndarray, "a d"]
-    ) -> Float[np.ndarray, "groups a"]:
-        """Each group's variance at many points, before `scale`."""
-        return np.asarray(_variances(process, self.anchors, self.whitener, points)).T
+        drawn = [process.conditioned(weights, noise, hyper) for hyper in draws]
+        return cls(anchors, stacked(whiteners), np.ones(weights.shape[1]), stacked(drawn))
 
     @property
     def each_draw(self) -> list[GaussianProcess]:
-        """The processes whose spread is part of the error."""
+        """One process for each draw of the hyperparameters. Their spread is part of the error."""
         count = 0 if self.draws is None else len(self.draws.x)
         return [jax.tree.map(itemgetter(i), self.draws) for i in range(count)]
 
     def variance(
-        self, process: GaussianProcess, point: Float[AnyArray, " d"]
+        self, process: GaussianProcess, point: Float[AnyArray, " f"]
     ) -> Float[Array, " q"]:
         """Each weight's variance at one point: with the nugget, without known noise or draws."""
-        own = _variance(process, self.anchors, self.whitener, point)
-        return own[np.repeat(np.arange(len(own)), process.sizes)] * self.scale
+        of_groups = _variance(process.kernel, process.hyper, self.anchors, self.whitener, point)
+        return of_groups[np.repeat(np.arange(len(of_groups)), process.sizes)] * self.scale
+
+    def unscaled(self, process: GaussianProcess, points: np.ndarray) -> Float[np.ndarray, "p q"]:
+        """`variance` at p points, without `scale`."""
+        of_groups = _variances(process.kernel, process.hyper, self.anchors, self.whitener, points)
+        return process.per_component(np.asarray(of_groups))
 
 
-def chosen_runs(runs: int, most: int) -> Int[np.ndarray, " most"]:
-    """A random choice of `most` rows, the same at every call."""
+def exact_variance(
+    process: GaussianProcess, weights: np.ndarray, noise: np.ndarray, points: np.ndarray
+) -> Float[np.ndarray, "p q"]:
+    """`Uncertainty.unscaled` given every run. Only one n by n factor is in memory at a time."""
+
+    def of_group(i: int) -> Array:
+        solved, _ = solve(process.kernel, process.hyper[i], process.x, weights, noise[i])
+        return _variances(process.kernel, process.hyper[i], process.x, solved.whitener, points)
+
+    return process.per_component(np.array([np.asarray(of_group(i)) for i in range(len(noise))]))
+
+
+def _variance(
+    kernel: str, hyper: Hyperparameters, anchors: AnyArray, whitener: AnyArray, point: AnyArray
+) -> Float[Array, " *groups"]:
+    cross = hyper.covariance(PROFILES[kernel], point[None], anchors)
+    prior = hyper.prior_variance(point)[..., 0]
+    return remaining_variance(whitener, cross, prior)[..., 0] + hyper.white(len(anchors))
+
+
+_variances = jax.jit(jax.vmap(_variance, (None, None, None, None, 0), -1), static_argnums=0)
+
+
+def chosen_runs(runs: int, most: int) -> Int[np.ndarray, " rows"]:
+    """All the rows, or a random choice of `most` of them that is the same at every call."""
     if runs <= most:
         return np.arange(runs)
     return np.random.default_rng(0).choice(runs, most, replace=False)
@@ -78,15 +99,3 @@ def chosen_runs(runs: int, most: int) -> Int[np.ndarray, " most"]:
 def stacked(trees: Sequence[Any]) -> Any:
     """One pytree with a leading axis over `trees`, or None if there are none."""
     return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *trees) if trees else None
-
-
-def _variance(
-    process: GaussianProcess, anchors: AnyArray, whitener: AnyArray, point: AnyArray
-) -> Array:
-    hyper, profile = process.hyper, PROFILES[process.kernel]
-    cross = hyper.covariance(profile, point[None], anchors)
-    prior = hyper.prior(point)[:, 0]
-    return remaining_variance(whitener, cross, prior)[:, 0] + hyper.white(len(anchors))
-
-
-_variances = jax.jit(jax.vmap(_variance, (None, None, None, 0)))

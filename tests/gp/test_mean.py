@@ -3,18 +3,18 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from jaxemu.gp import GaussianProcess, Hyperparameters
-from jaxemu.gp.inputs import InputMap
 from jaxemu.gp.mean import Mean
+from jaxemu.gp.process import InputMap
 
 
 @pytest.mark.parametrize("variance", [0.0, 2.0])
 def test_the_mean_is_that_of_the_textbook_formula(variance, x64):
-    rng, bend = np.random.default_rng(0), np.array([0.0, 1.5, -2.0])
+    rng, warps = np.random.default_rng(0), np.array([0.0, 1.5, -2.0])
     unit, point, weights = rng.random((20, 3)), rng.random(3), rng.normal(size=(20, 3))
-    inputs = InputMap(bend, rng.normal(size=(3, 1)))
+    inputs = InputMap(warps, rng.normal(size=(3, 1)))
     beta, trend = rng.uniform(1, 3, (2, 4)), rng.random((2, 3))
     hyper = Hyperparameters(beta, np.full(2, variance), trend, np.full(2, 0.01))
-    x = inputs.of_runs(np.vstack([unit, point]))
+    x = inputs.on_host(np.vstack([unit, point]))
     process = GaussianProcess.of("matern32", hyper, (1, 2), x[:-1], weights, np.zeros((2, 20)))
 
     def kriging(group):

@@ -15,7 +15,7 @@ def test_the_papers_posterior_equals_its_formula_in_scipy():
     rng = np.random.default_rng(0)
     unit, weights, power = rng.random((8, 2)), rng.normal(size=(8, 2)), np.array([30.0, 4.0])
     training = Training(unit, weights, power, np.zeros((8, 2)), np.arange(8)[None])
-    data = paper.Data.of(training, outputs=40, left_out=3.0)
+    data = paper.PaperData.of(training, outputs=40, left_out=3.0)
 
     def log_posterior(parameters):
         lambda_p, blocks = np.exp(parameters[0]), parameters[1:].reshape(2, 3)
