@@ -25,11 +25,12 @@ from jaxemu.fitting.calibration import WIDENING, Evidence, Widening, variance_sc
 # Each battery's seed and method
 TUNING = {1: "auto", 2: "map"}
 CHECKING = {4: "auto", 5: "map"}
-LEAST_WITHIN_TWO = 0.88
+LEAST_WITHIN_TWO = 0.88  # the fraction of every problem's errors that must lie within two bars
 MOST_WITHIN_ONE = 0.78  # for the median problem among those on even designs
 # Bars that are 10% too narrow on one problem cost as much as 10% more width on this many problems.
 SHORTFALL_PRICE = 20.0
 CROWDED_PRICE = 40.0  # on a crowded design, where held-out runs would not show the shortfall
+# The kinds of problem whose runs are spread evenly over the domain
 EVEN = (
     "hypercube",
     "large hypercube",
@@ -47,47 +48,52 @@ class Fitted(NamedTuple):
     kind: str
     name: str
     errors: np.ndarray  # (tests, outputs)
-    unscaled: np.ndarray  # (tests, components)
+    unscaled: np.ndarray  # (tests, components): the processes' variance before calibration
     squared_vectors: np.ndarray  # (components, outputs)
-    rest: np.ndarray  # (tests, outputs): draws, truncation and baselines
+    rest: np.ndarray  # (tests, outputs): the variance from draws, truncation and baselines
     evidence: Evidence
     reported: float  # the rms error that a report would state, over the true one
 
     def misses(self, widening):
+        """The test errors in units of the error bars that these constants would give."""
         scale = variance_scale(self.evidence, widening)
         variance = (self.unscaled * scale) @ self.squared_vectors + self.rest
         return abs(self.errors) / np.sqrt(variance + 1e-300)
 
 
 def fitted(kind, name, problem, method):
+    """Fit one problem. If its design is refused, return its kind, its name and the reason."""
     with mock.patch.object(calibration, "variance_scale", wraps=variance_scale) as spy:
         try:
             emulator = problem.fit(method=method)
         except ValueError as refusal:
             return kind, name, str(refusal)
-    (evidence,), layer = spy.call_args.args, emulator.layers[0]
+    (evidence,) = spy.call_args.args  # the last call is that for the first layer
+    layer = emulator.layers[0]
     with jax.enable_x64():
         prediction = emulator.predict(problem.tests)
-        inputs, process = layer.regression.value
-        points = inputs.on_host(emulator.space.to_unit(problem.tests))
-        own = np.asarray(jax.vmap(layer.uncertainty.value.variance, (None, 0))(process, points))
+        points = layer.input_map.on_host(emulator.space.to_unit(problem.tests))
+        uncertainty = layer.uncertainty.value
+        variance = uncertainty.unscaled(layer.process, points) * uncertainty.scale
         true_rms = analysis.on_test_set(emulator, problem.tests, problem.truth).rms
         reported = analysis.over_domain(emulator).rms / true_rms
     mean, std, truth = (
         np.reshape(np.asarray(values), (len(points), -1))
         for values in (prediction.mean, prediction.std, problem.truth)
     )
-    errors, std = (np.log(mean / truth), std / mean) if prediction.relative else (mean - truth, std)
+    errors = np.log(mean / truth) if prediction.relative else mean - truth
+    std = std / mean if prediction.relative else std
     varies = np.ptp(truth, axis=0) > 0
     squared_vectors = layer.basis.vectors[:, varies] ** 2
-    rest = np.maximum(std[:, varies] ** 2 - own @ squared_vectors, 0)
-    unscaled = own / (variance_scale(evidence) + 1e-300)
+    rest = np.maximum(std[:, varies] ** 2 - variance @ squared_vectors, 0)
+    unscaled = variance / (variance_scale(evidence) + 1e-300)
     return Fitted(
         kind, name, errors[:, varies], unscaled, squared_vectors, rest, evidence, reported
     )
 
 
 def results(folder, batteries):
+    """The result of `fitted` for every problem, from the folder if it is there already."""
     for seed, method in batteries.items():
         for index, (kind, name, make) in enumerate(battery(seed)):
             path = folder / f"{seed}-{index:03d}.pickle"
@@ -99,9 +105,10 @@ def results(folder, batteries):
 
 
 def derive(fits):
-    """The narrowest bars, at a high price for each problem that they fail.
+    """The constants that give the narrowest bars, with a high price on each problem that they fail.
 
-    The ordinary problem must not pay for the hard ones, so its coverage is held in the window.
+    Hard problems must not make the bars of ordinary ones too wide. So there is also a price if the
+    median problem on an even design has more than MOST_WITHIN_ONE of its errors within one bar.
     """
     ordinary = [
         [fit.kind in EVEN and fit.evidence.sampled == sampled for fit in fits]
@@ -114,6 +121,7 @@ def derive(fits):
         widening = Widening(*np.exp(logs))
         levels = [MOST_WITHIN_ONE, LEAST_WITHIN_TWO]
         one, two = np.log([np.quantile(fit.misses(widening), levels) for fit in fits]).T
+        # The logarithm of the factor by which each problem's bars would have to grow
         needed = (two - np.log(2)).clip(-3)
         too_wide = sum(max(0, -np.median(one[own])) for own in ordinary)
         return np.mean(price * needed.clip(0) - needed) + 100 * too_wide
@@ -128,7 +136,8 @@ def derive(fits):
 
 def show(title, found):
     """The shipped constants' coverage, for each kind of problem."""
-    rows, refused = defaultdict(list), [own for own in found if not isinstance(own, Fitted)]
+    refused = [own for own in found if not isinstance(own, Fitted)]
+    rows = defaultdict(list)
     for fit in (own for own in found if isinstance(own, Fitted)):
         misses = fit.misses(WIDENING)
         row = np.mean(misses < 1), np.mean(misses < 2), fit.reported
@@ -155,9 +164,8 @@ def main():
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     if options.only:
-        show(
-            "Battery", [*results(options.folder, {options.only: (TUNING | CHECKING)[options.only]})]
-        )
+        method = (TUNING | CHECKING)[options.only]
+        show("Battery", [*results(options.folder, {options.only: method})])
         return
     tuning = [*results(options.folder, TUNING)]
     derived = derive([own for own in tuning if isinstance(own, Fitted)])

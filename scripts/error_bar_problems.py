@@ -22,9 +22,15 @@ X = np.linspace(0, 1, 10)
 
 
 class Problem(NamedTuple):
+    """A fit to make, the points at which to test it, and the true outputs there."""
+
     fit: Callable[..., jaxemu.Emulator]  # takes `method`
     tests: np.ndarray
     truth: np.ndarray
+
+
+# The simulators. Each takes points u (n, d) of the unit cube, and two weighted means of their
+# coordinates, s and t (n, 1). It returns one number for each point, or a curve over X.
 
 
 def decay(u, s, t):
@@ -80,6 +86,9 @@ def _cube(d):
     return jaxemu.Space({f"p{i}": (0, 1) for i in range(d)})
 
 
+# The designs. Each returns points of the unit cube in d dimensions.
+
+
 def hypercube(d, n, rng):
     return jaxemu.design.generate(_cube(d), n, seed=int(rng.integers(1000)), progress=False)
 
@@ -97,6 +106,7 @@ def array(d, n, rng):
 
 
 def near_copies(d, n, rng, apart):
+    """A hypercube and a slightly moved copy of it, reflected back into the cube."""
     first = hypercube(d, n, rng)
     return np.r_[first, abs(1 - abs(1 - first - apart * rng.normal(size=first.shape)))]
 
@@ -162,12 +172,12 @@ DESIGNS = {
 
 
 def _analytic(formula, design, d, size, rng, noise=0.0, declared=False):
-    simulate, theta, tests = (
-        _simulator(formula, d, rng),
-        design(d, size, rng),
-        random(d, TESTS, rng),
-    )
-    y, truth = simulate(theta), simulate(tests)
+    """`noise` is a fraction of the outputs' spread, and the fit is told of it if `declared`."""
+    simulate = _simulator(formula, d, rng)
+    theta = design(d, size, rng)
+    tests = random(d, TESTS, rng)
+    y = simulate(theta)
+    truth = simulate(tests)
     std = noise * truth.std(0).mean()
     y = y + std * rng.normal(size=y.shape)
     if not declared:  # scatter is then part of the error bar
@@ -177,25 +187,25 @@ def _analytic(formula, design, d, size, rng, noise=0.0, declared=False):
     return Problem(partial(jaxemu.fit, _cube(d), theta, y, **options), tests, truth)
 
 
-def _two_fidelities(formula, d, cheap_runs, dear_runs, rng):
-    cheap, theta, tests = (
-        _simulator(formula, d, rng),
-        random(d, cheap_runs, rng),
-        random(d, TESTS, rng),
-    )
+def _two_fidelities(formula, d, cheap_runs, expensive_runs, rng):
+    """A few runs of an expensive simulator, with an emulator of a cheap one as the baseline."""
+    cheap = _simulator(formula, d, rng)
+    theta = random(d, cheap_runs, rng)
+    tests = random(d, TESTS, rng)
 
-    def dear(u):
+    def expensive(u):
         return cheap(u) * np.exp(0.1 * X * (1 + u[:, :1]))
 
     def fit(method):
         low = jaxemu.fit(_cube(d), theta, cheap(theta), "log", method=method)
-        few = theta[:dear_runs]
-        return jaxemu.fit(_cube(d), few, dear(few), "log", baseline=low, method=method)
+        few = theta[:expensive_runs]
+        return jaxemu.fit(_cube(d), few, expensive(few), "log", baseline=low, method=method)
 
-    return Problem(fit, tests, dear(tests))
+    return Problem(fit, tests, expensive(tests))
 
 
 def _suite(read, runs, rng):
+    """Fit about 50 outputs of some of a suite's runs, and test on its other runs."""
     theta, y = read()
     y = y.reshape(len(y), -1)
     y = y[:, :: y.shape[1] // 50]
@@ -226,6 +236,7 @@ def kun():
     return data["theta"], data["spectra"]
 
 
+# Each suite's reader, and the numbers of training runs to try
 SUITES = {mira_titan: (24, 40, 80), halofit: (16, 32, 80), goku: (40, 80, 250), kun: (24, 40, 80)}
 
 
@@ -243,9 +254,9 @@ def battery(seed):
         maker = partial(_analytic, formula, hypercube, d, size, noise=noise, declared=declared)
         kind = "known noise" if declared else "unknown noise"
         makers.append((kind, f"{formula.__name__}, {d}, {size}, {noise}", maker))
-    for formula, dear_runs in zip((waves, rational, decay), (4, 8, 16), strict=True):
-        maker = partial(_two_fidelities, formula, 5, 40, dear_runs)
-        makers.append(("two fidelities", f"{formula.__name__}, {dear_runs}", maker))
+    for formula, expensive_runs in zip((waves, rational, decay), (4, 8, 16), strict=True):
+        maker = partial(_two_fidelities, formula, 5, 40, expensive_runs)
+        makers.append(("two fidelities", f"{formula.__name__}, {expensive_runs}", maker))
     for read, sizes in SUITES.items():
         makers += [("suite", f"{read.__name__}, {n}", partial(_suite, read, n)) for n in sizes]
     for index, (kind, name, maker) in enumerate(makers):

@@ -4,13 +4,14 @@ from jaxemu.design.augmentation import augment
 from jaxemu.design.criteria import (
     AverageDistance,
     Criterion,
+    Entropy,
+    IntegratedError,
     Maximin,
     Projection,
     smallest_distance,
 )
 from jaxemu.design.generation import generate
 from jaxemu.design.hypercubes import is_latin_hypercube, is_orthogonal_array, is_symmetric
-from jaxemu.design.kriging import Entropy, IntegratedError
 
 __all__ = [
     "AverageDistance",

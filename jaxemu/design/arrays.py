@@ -1,18 +1,37 @@
 """Orthogonal arrays of strength 2 and 3 (Heitmann et al. 2009, Sec. 2.1.1).
 
+An array OA(n, d, s, t) has n runs and d columns of s levels. Any t of its columns hold every
+combination of levels equally often, and t is its strength.
+
 The constructions are the classical ones: linear arrays over a finite field (Rao and Hamming,
 Bush), Addelman and Kempthorne's arrays of 2 s^2 runs, and Paley's Hadamard matrices. Products
 give other numbers of levels, and shuffled copies give multiples of a size.
 """
 
-from collections.abc import Iterator
 from functools import cache, reduce
-from itertools import count, islice, product
+from itertools import count, product
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
-from jaxemu.design.galois import Field, field, prime_powers
 from jaxemu.design.hypercubes import Levels
+
+
+class GaloisField(NamedTuple):
+    """The finite field GF(q), as tables of its sums and products.
+
+    For q = p^degree, element i is the polynomial whose coefficients are the digits of i in base p.
+    """
+
+    add: Int[np.ndarray, "q q"]
+    times: Int[np.ndarray, "q q"]
+
+    def negative(self, a: int) -> int:
+        return int(np.argmax(self.add[a] == 0))
+
+    def reciprocal(self, a: int) -> int:
+        return int(np.argmax(self.times[a] == 1))
 
 
 def orthogonal_array(n: int, d: int, strength: int, rng: np.random.Generator) -> Levels:
@@ -31,12 +50,14 @@ def orthogonal_array(n: int, d: int, strength: int, rng: np.random.Generator) ->
 
 
 def _nearest_sizes(n: int, d: int, strength: int) -> str:
-    def first(sizes: Iterator[int]) -> list[str]:
-        found = ((size, _base(size, d, strength)) for size in sizes)
-        named = (f"{size} ({base.max() + 1} levels)" for size, base in found if base is not None)
-        return list(islice(named, 1))
-
-    return " and ".join(first(iter(range(n, 3, -1))) + first(count(n)))
+    """The next smaller size that can be built, if there is one, and the next larger."""
+    nearest = []
+    for sizes in (range(n, 3, -1), count(n)):
+        for size in sizes:
+            if (base := _base(size, d, strength)) is not None:
+                nearest.append(f"{size} ({base.max() + 1} levels)")
+                break
+    return " and ".join(nearest)
 
 
 def _shuffled(array: Levels, d: int, rng: np.random.Generator) -> Levels:
@@ -46,17 +67,19 @@ def _shuffled(array: Levels, d: int, rng: np.random.Generator) -> Levels:
 
 
 def _base(n: int, d: int, strength: int) -> Levels | None:
-    """The array of at least d columns and most levels whose size divides n."""
+    """The array with the most levels that has d or more columns, and a size that divides n."""
     for s in range(round(n ** (1 / strength)), 1, -1):
-        for size in range(n, 0, -(s**strength)) if n % s**strength == 0 else ():
-            array = _construct(size, s, strength) if n % size == 0 else None
-            if array is not None and array.shape[1] >= d:
-                return array
+        for size in range(n, 0, -(s**strength)):
+            if n % size == 0 and size % s**strength == 0:
+                array = _construct(size, s, strength)
+                if array is not None and array.shape[1] >= d:
+                    return array
     return None
 
 
 @cache
 def _construct(n: int, s: int, strength: int) -> Levels | None:
+    """An array of n runs and s levels, or None if no construction gives one."""
     factors = [prime**exponent for prime, exponent in prime_powers(s).items()]
     if len(factors) > 1:
         parts = (_linear(q, strength, strength) for q in factors)
@@ -80,9 +103,13 @@ def _linear(s: int, dimension: int, strength: int) -> Levels:
     return reduce(lambda total, term: gf.add[total, term], terms)
 
 
-def _no_three_dependent(gf: Field, directions: np.ndarray) -> np.ndarray:
-    """Choose greedily, starting from a conic, which is the best choice in three dimensions."""
-    s, dimension = len(gf.add), directions.shape[1]
+def _no_three_dependent(gf: GaloisField, directions: np.ndarray) -> np.ndarray:
+    """Directions of which no three are linearly dependent, as strength 3 needs.
+
+    The choice is greedy. It starts from a conic, which is the best choice in three dimensions.
+    """
+    s = len(gf.add)
+    dimension = directions.shape[1]
     conic = np.array([[0, 0, 1], *([1, x, gf.times[x, x]] for x in range(s))])
     places = s ** np.arange(dimension)
     spanned = np.zeros(s**dimension, dtype=bool)
@@ -126,5 +153,37 @@ def _hadamard(n: int, strength: int) -> Levels | None:
 
 
 def _product(first: Levels, second: Levels) -> Levels:
+    """Every run of one array with every run of the other. Their numbers of levels multiply."""
     d = min(first.shape[1], second.shape[1])
     return (first[:, None, :d] * (second.max() + 1) + second[:, :d]).reshape(-1, d)
+
+
+def prime_powers(number: int) -> dict[int, int]:
+    """The exponent of each prime in `number`."""
+    exponents: dict[int, int] = {}
+    prime = 2
+    while number > 1:
+        while number % prime == 0:
+            exponents[prime] = exponents.get(prime, 0) + 1
+            number //= prime
+        prime += 1
+    return exponents
+
+
+@cache
+def field(q: int) -> GaloisField:
+    """The field of q elements, for a prime power q."""
+    ((p, degree),) = prime_powers(q).items()
+    places = p ** np.arange(degree)
+    digits = np.arange(q)[:, None] // places % p
+    add = (digits[:, None] + digits) % p @ places
+    tables = (_products(digits, tail, p) @ places for tail in product(range(p), repeat=degree))
+    # A modulus is irreducible exactly when no two nonzero elements multiply to zero.
+    return GaloisField(add, next(times for times in tables if times[1:, 1:].all()))
+
+
+def _products(digits: np.ndarray, tail: tuple[int, ...], p: int) -> np.ndarray:
+    """The digits of every product, under the rule x^degree = `tail`."""
+    times_x = np.vstack([np.eye(len(tail), dtype=int)[1:], tail])
+    shifted = [digits @ np.linalg.matrix_power(times_x, k) % p for k in range(len(tail))]
+    return np.einsum("ak,kbl->abl", digits, np.stack(shifted)) % p

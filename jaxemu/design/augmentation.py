@@ -19,8 +19,8 @@ from jaxemu.gp.process import spans
 
 MAX_NEW_RUNS = 500
 _PROBES = 512  # points over which the error is averaged
-_CANDIDATES = 2048
-_NEGLIGIBLE = 1e-3  # a kernel's share of the error, below which it has no say
+_CANDIDATES = 2048  # points among which the new runs are chosen
+_NEGLIGIBLE = 1e-3  # a kernel is ignored if its error is under this fraction of the largest
 
 
 def augment(
@@ -28,76 +28,80 @@ def augment(
 ) -> Float[np.ndarray, "n d"]:
     """The `n` runs that cut the emulator's mean squared error over its domain the most.
 
-    A Gaussian process's variance does not depend on the outputs, so the runs are chosen one after
-    another, each as if those before it were done (Cohn 1996). The first few are the best few.
-    A power spectrum counts as its `.emulator`.
+    A Gaussian process's variance does not depend on the outputs. So the runs are chosen one after
+    another, each as if those before it were done (Cohn 1996), and any first few can be used alone.
+    They are physical values in the order of `space.names`. A power spectrum counts as its
+    `.emulator`.
     """
     emulator = require_engine(emulator, "Proposing runs")
     require_integer("The number of runs", n, 1, MAX_NEW_RUNS)
     require_integer("seed", seed, 0, 2**63)
-    d, rng = len(emulator.space.names), np.random.default_rng(seed)
-    # Stretched and clipped, so that the faces and corners are on offer too.
+    d = len(emulator.space.names)
+    rng = np.random.default_rng(seed)
+    # Candidates reach 10% past each face and are clipped, so that some lie on faces and corners.
     candidates = np.unique((1.2 * sobol(_CANDIDATES, d, rng) - 0.1).clip(0, 1), axis=0)
-    beliefs = _beliefs(emulator, candidates, sobol(_PROBES, d, rng))
+    kernels = _posteriors(emulator, candidates, sobol(_PROBES, d, rng))
     chosen: list[int] = []
     with progress_bar("Choosing runs", n, progress) as advance:
         for _ in range(n):
-            gain = np.sum([belief.gain() for belief in beliefs], axis=0)
+            gain = np.sum([kernel.gain() for kernel in kernels], axis=0)
             gain[chosen] = -np.inf
             chosen.append(int(gain.argmax()))
-            beliefs = [belief.after_run(chosen[-1]) for belief in beliefs]
+            kernels = [kernel.after_run(chosen[-1]) for kernel in kernels]
             advance(1)
     return emulator.space.from_unit(candidates[chosen])
 
 
-class _Belief(NamedTuple):
-    """One kernel's posterior covariance, from each candidate to the probes and the candidates."""
+class _KernelPosterior(NamedTuple):
+    """One kernel's posterior covariance, from each of c candidates to p probes and to the rest."""
 
     to_probes: Float[np.ndarray, "c p"]
-    among: Float[np.ndarray, "c c"]  # before any new run; `learned` is what those take from it
-    learned: Float[np.ndarray, "c new"]
-    white: float
-    importance: float
+    among: Float[np.ndarray, "c c"]  # before any new run
+    explained: Float[np.ndarray, "c new"]  # the new runs take explained @ explained.T from `among`
+    noise: float  # the variance of a new run's noise
+    importance: float  # the squared error in the outputs, for a unit of this kernel's variance
 
     def gain(self) -> Float[np.ndarray, " c"]:
+        """How much a run at each candidate would lower the squared error at the probes."""
         squares = np.einsum("cp,cp->c", self.to_probes, self.to_probes)
         return self.importance * squares / self._variance()
 
-    def after_run(self, run: int) -> "_Belief":
+    def after_run(self, run: int) -> "_KernelPosterior":
+        """The posterior with one more run, at that candidate."""
         std = np.sqrt(self._variance()[run])
-        effect = (self.among[run] - self.learned @ self.learned[run]) / std
-        return self._replace(
-            to_probes=self.to_probes - np.outer(effect, self.to_probes[run] / std),
-            learned=np.column_stack([self.learned, effect]),
-        )
+        effect = (self.among[run] - self.explained @ self.explained[run]) / std
+        to_probes = self.to_probes - np.outer(effect, self.to_probes[run] / std)
+        return self._replace(to_probes=to_probes, explained=np.c_[self.explained, effect])
 
     def _variance(self) -> Float[np.ndarray, " c"]:
-        return np.maximum(self.among.diagonal() - (self.learned**2).sum(1), 0) + self.white
+        return np.maximum(self.among.diagonal() - (self.explained**2).sum(1), 0) + self.noise
 
 
-def _beliefs(emulator: Emulator, candidates: np.ndarray, probes: np.ndarray) -> list[_Belief]:
-    layer, process, count = emulator.layers[0], emulator.gp, len(candidates)
-    power = ((layer.basis.vectors / layer.basis.scale) ** 2).sum(1) * layer.uncertainty.value.scale
-    noises = np.zeros((len(process.sizes), len(process.x)))
-    noises = noises if emulator.runs is None else emulator.runs.weight_noise
-    beliefs = []
+def _posteriors(model: Emulator, unit: np.ndarray, probes: np.ndarray) -> list[_KernelPosterior]:
+    """The posterior at the candidates `unit`, for each kernel whose error is not negligible."""
+    layer = model.layers[0]
+    process = layer.process
+    count = len(unit)
+    importance = layer.basis.eigenvalues * layer.uncertainty.value.scale
+    kernels = []
     with jax.enable_x64():
-        points = layer.regression.value[0].on_host(np.vstack([candidates, probes]))
-        for group, (span, noise) in enumerate(zip(spans(process.sizes), noises, strict=True)):
-            hyper = process.hyper[group]
-            rows = np.asarray(_posterior(process.kernel, hyper, process.x, noise, points, count))
-            white = float(hyper.white(len(process.x)) + np.median(noise))
-            parts = rows[:, count:].copy(), rows[:, :count], np.empty((count, 0))
-            beliefs.append(_Belief(*parts, white, float(power[span].sum())))
-    errors = np.array([belief.importance * abs(belief.among.trace()) for belief in beliefs])
-    return [beliefs[i] for i in np.flatnonzero(errors >= _NEGLIGIBLE * errors.max())]
+        points = layer.input_map.on_host(np.vstack([unit, probes]))
+        for i, span in enumerate(spans(process.sizes)):
+            hyper = process.hyper[i]
+            known = np.zeros(len(process.x)) if model.runs is None else model.runs.weight_noise[i]
+            rows = np.asarray(_covariance(process.kernel, hyper, process.x, known, points, count))
+            noise = float(hyper.white(len(process.x)) + np.median(known))
+            blocks = rows[:, count:].copy(), rows[:, :count], np.empty((count, 0))
+            kernels.append(_KernelPosterior(*blocks, noise, float(importance[span].sum())))
+    errors = np.array([kernel.importance * abs(kernel.among.trace()) for kernel in kernels])
+    return [kernels[i] for i in np.flatnonzero(errors >= _NEGLIGIBLE * errors.max())]
 
 
 @jax.jit(static_argnums=(0, 5))
-def _posterior(
+def _covariance(
     kernel: str, hyper: Hyperparameters, x: jax.Array, noise: jax.Array, points: jax.Array, top: int
 ) -> jax.Array:
-    """The posterior covariance of the `top` first points with all of them."""
+    """The posterior covariance of the first `top` points with all of them, given runs at `x`."""
     profile = PROFILES[kernel]
     whitener = condition(hyper.training_covariance(profile, x, noise), noise).whitener
     known = matmul(whitener, hyper.covariance(profile, x, points))

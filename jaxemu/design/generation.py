@@ -1,9 +1,8 @@
 """From parameter ranges to a design."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection
 from numbers import Real
-from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -11,36 +10,30 @@ from jaxtyping import Float
 from jaxemu.core.checks import require_integer
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.core.space import Space
+from jaxemu.design import criteria, hypercubes
 from jaxemu.design.arrays import orthogonal_array
-from jaxemu.design.criteria import AverageDistance, Criterion, Maximin, Projection
-from jaxemu.design.hypercubes import (
-    Levels,
-    hypercube_from_array,
-    latin_hypercube,
-    on_edges,
-    symmetric_hypercube,
-)
-from jaxemu.design.kriging import Entropy, IntegratedError
-from jaxemu.design.search import STAGES, Structure, anneal, best_of, columnwise_pairwise
+from jaxemu.design.criteria import Criterion
+from jaxemu.design.search import STAGES, Search, best_of
 from jaxemu.fitting.determination import why_undetermined
 
 KINDS = ("hypercube", "symmetric", "orthogonal", "array", "sobol")
 CRITERIA: dict[str, Criterion] = {
-    "maximin": Maximin(),
-    "distance": AverageDistance(),
-    "projection": Projection(),
-    "entropy": Entropy(),
-    "imse": IntegratedError(),
+    "maximin": criteria.Maximin(),
+    "distance": criteria.AverageDistance(),
+    "projection": criteria.Projection(),
+    "entropy": criteria.Entropy(),
+    "imse": criteria.IntegratedError(),
 }
-SEARCHES = {"anneal": anneal, "columnwise": columnwise_pairwise}
+SEARCHES = {"anneal": Search.anneal, "columnwise": Search.columnwise}
 
 MAX_KRIGING_RUNS = 2_000  # each stage of their search inverts an n x n matrix
 MAX_SEARCHED_RUNS = 10_000
 MAX_RUNS = 10_000_000
-_SPARE_RUNS = 8  # a hypercube with this many more than twice its parameters determines a model
+_SPARE_RUNS = 8  # a hypercube with more runs than this plus twice its parameters is not checked
 _REDRAWS = 20
-
-_Choice = TypeVar("_Choice")
+_WORK = 6e8  # the operations that one search is given
+_TRIALS_PER_ENTRY = (20, 3000)  # the fewest and the most exchanges, for each entry of the design
+_MOST_OVERRUN = 30  # to reach the fewest, a large design may take this many times _WORK
 
 
 def generate(
@@ -57,6 +50,8 @@ def generate(
     progress: bool = True,
 ) -> Float[np.ndarray, "n d"]:
     """`n` parameter sets that fill the space, as physical values in the order of `space.names`.
+
+    The designs and searches are those of Heitmann et al. (2009), Sec. 2.1.1 and Appendix A.
 
     Args:
         kind: "hypercube" (Latin), "symmetric" (a hypercube that is its own reflection),
@@ -76,12 +71,14 @@ def generate(
     require_integer("seed", seed, 0, 2**63)
     if not (isinstance(effort, Real) and 0 < float(effort) <= 100):
         raise ValueError(f"effort must be above 0 and at most 100, not {effort!r}.")
-    _choose("kind", kind, dict.fromkeys(KINDS))
-    improve = _choose("search", search, SEARCHES)
+    _require_known("kind", kind, KINDS)
+    _require_known("search", search, SEARCHES)
     if not (criterion is None or isinstance(criterion, Criterion)):
-        criterion = _choose("criterion", criterion, CRITERIA)
+        _require_known("criterion", criterion, CRITERIA)
+        criterion = CRITERIA[criterion]
 
-    d, rng = len(space.names), np.random.default_rng(seed)
+    d = len(space.names)
+    rng = np.random.default_rng(seed)
     if kind == "sobol":
         return space.from_unit(sobol(n, d, rng))
     if n > MAX_SEARCHED_RUNS and (criterion is not None or kind in ("array", "orthogonal")):
@@ -89,36 +86,34 @@ def generate(
             f"Arrays and searches stop at {MAX_SEARCHED_RUNS} runs. For {n}, use the kind "
             '"sobol", or a hypercube with no criterion.'
         )
-    if (
-        n > MAX_KRIGING_RUNS
-        and kind != "array"
-        and isinstance(criterion, Entropy | IntegratedError)
-    ):
+    is_kriging = isinstance(criterion, criteria.Entropy | criteria.IntegratedError)
+    if is_kriging and n > MAX_KRIGING_RUNS and kind != "array":
         raise ValueError(f'entropy and imse stop at {MAX_KRIGING_RUNS} runs. Use "maximin".')
 
-    def draw() -> np.ndarray:
+    def draw() -> Float[np.ndarray, "n d"]:
+        """One design in the unit cube."""
         if kind == "array":
             array = orthogonal_array(n, d, strength, rng)
             return (array + 0.5) / (array.max() + 1)
-        starts = [_random_start(kind, n, d, strength, rng) for _ in range(restarts)]
+        drawn = [_random_start(kind, n, d, strength, rng) for _ in range(restarts)]
+        starts, blocks = zip(*drawn, strict=True)
         if criterion is None or d == 1:
-            return on_edges(starts[0][0])
+            return hypercubes.on_edges(starts[0])
         trials = int(effort * _trials(criterion, n, d))
         with progress_bar("Searching for a design", restarts * STAGES, progress) as advance:
-            found = [
-                improve(start, criterion, kept, trials, rng, advance) for start, kept in starts
-            ]
-        return on_edges(best_of(found, criterion))
+            settings = Search(criterion, trials, blocks[0], kind == "symmetric", rng, advance)
+            found = [SEARCHES[search](settings, start) for start in starts]
+        return hypercubes.on_edges(best_of(found, criterion))
 
     theta = space.from_unit(draw())
     if n < 3 or (kind != "array" and n > 2 * d + _SPARE_RUNS):
         return theta
-    # A very small hypercube can fall on a line or a plane by chance.
-    for _ in range(_REDRAWS if kind == "hypercube" else 0):
-        if why_undetermined(space, theta) is None:
-            return theta
+    # A very small hypercube can fall on a line or a plane by chance, and is then drawn again.
+    redraws = _REDRAWS if kind == "hypercube" else 0
+    while (reason := why_undetermined(space, theta)) is not None and redraws:
         theta = space.from_unit(draw())
-    if (reason := why_undetermined(space, theta)) is not None:
+        redraws -= 1
+    if reason is not None:
         warnings.warn(f"`fit` will refuse this design by itself. {reason}", stacklevel=2)
     return theta
 
@@ -130,24 +125,25 @@ def sobol(n: int, d: int, rng: np.random.Generator) -> Float[np.ndarray, "n d"]:
     return qmc.Sobol(d, rng=rng).random_base2((int(n) - 1).bit_length())[:n]
 
 
-def _choose(option: str, name: str, choices: Mapping[str, _Choice]) -> _Choice:
+def _require_known(option: str, name: str, choices: Collection[str]) -> None:
     if name not in choices:
         raise ValueError(f"Unknown {option} {name!r}. Choose from {', '.join(choices)}.")
-    return choices[name]
 
 
 def _random_start(
     kind: str, n: int, d: int, strength: int, rng: np.random.Generator
-) -> tuple[Levels, Structure]:
+) -> tuple[hypercubes.Levels, int]:
+    """A random hypercube of this kind, and the size of the blocks in which its levels may move."""
     if kind == "symmetric":
-        return symmetric_hypercube(n, d, rng), Structure(n, symmetric=True)
+        return hypercubes.symmetric_hypercube(n, d, rng), n
     if kind == "orthogonal":
         array = orthogonal_array(n, d, strength, rng)
-        return hypercube_from_array(array, rng), Structure(n // (array.max() + 1))
-    return latin_hypercube(n, d, rng), Structure(n)
+        return hypercubes.hypercube_from_array(array, rng), n // (array.max() + 1)
+    return hypercubes.latin_hypercube(n, d, rng), n
 
 
 def _trials(criterion: Criterion, n: int, d: int) -> float:
-    """A fixed amount of work; small designs settle sooner, and large ones get up to 30 times it."""
-    affordable = 6e8 / criterion.work(n, d)
-    return float(np.clip(affordable, min(20 * n * d, 30 * affordable), 3000 * n * d))
+    """How many exchanges a search tries: as many as _WORK buys, within limits for each entry."""
+    affordable = _WORK / criterion.work(n, d)
+    fewest, most = (per_entry * n * d for per_entry in _TRIALS_PER_ENTRY)
+    return float(np.clip(affordable, min(fewest, _MOST_OVERRUN * affordable), most))

@@ -63,4 +63,5 @@ def is_orthogonal_array(design: ArrayLike, strength: int, levels: int | None = N
 
 
 def _ranks(design: ArrayLike) -> Levels:
+    """Each entry's level: its rank among the distinct values of its column."""
     return np.stack([np.unique(c, return_inverse=True)[1] for c in np.asarray(design).T], axis=1)

@@ -36,6 +36,7 @@ class Composite(Model, kind="composite"):
 
     @property
     def engine(self) -> Emulator | None:
+        """The one emulator, if this model is no more than that."""
         first, *others = (own for surface in self.surfaces for own in surface.emulators)
         is_whole = not others and self.surfaces[0].columns is None and first.space == self.space
         return first if is_whole else None
@@ -49,7 +50,7 @@ class Composite(Model, kind="composite"):
         return self.transform == "log"
 
     def _places(self, row: Array) -> list[tuple[Surface, tuple[Any, ...]]]:
-        """Each surface with its arguments. None of them is interpolated along its rows."""
+        """Each surface with its arguments. t is empty, since no rows are interpolated."""
         values = dict(zip(self.space.names, row * self.space.guard(row), strict=True))
         pairs = zip(self.surfaces, self.points, strict=True)
         return [(surface, (values, jnp.zeros(0), x)) for surface, x in pairs]

@@ -17,22 +17,18 @@ from jaxemu.basis import Basis, expand
 from jaxemu.core.model import Model
 from jaxemu.core.prediction import Prediction, in_quadrature
 from jaxemu.core.space import Parameters, Space
+from jaxemu.core.stored import Info
 from jaxemu.emulator.layer import Layer
-from jaxemu.emulator.runs import (
-    Runs,
-    checked_outputs,
-    held_out_weights,
-    reconditioned,
-    unseen_weights,
-)
+from jaxemu.emulator.runs import Runs, checked_outputs, leave_one_out, reconditioned
 from jaxemu.gp import GaussianProcess, Hyperparameters
 
 
 class Emulator(Model, kind="emulator"):
     """A fitted emulator, from `jaxemu.fit`.
 
-    Its transformed output is the sum of its `layers`. The first is fitted to the training runs,
-    and any others are the baseline.
+    `emu(params)` has the shape (*batch, *shape) and the units of the training outputs. That output,
+    or under "log" its logarithm, is the sum of the `layers`. The first layer is fitted to the
+    training runs, and any others are the baseline.
 
     The error of `predict` holds the processes' variance, any scatter that the fit found between
     runs, the truncation of the basis and the spread of the hyperparameters. It leaves out the known
@@ -40,7 +36,7 @@ class Emulator(Model, kind="emulator"):
     """
 
     layers: tuple[Layer, ...]
-    theta: Float[np.ndarray, "n d"]
+    theta: Float[np.ndarray, "n d"]  # the design
     runs: Runs | None
     space: Space = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
@@ -54,7 +50,7 @@ class Emulator(Model, kind="emulator"):
         return _predict(self, row)
 
     def predictions_at(self, theta: Float[Any, "*batch d"], *shared: Any) -> Prediction:
-        # All the rows share one set of vectors, so nothing need be put off.
+        # All the rows share one set of error vectors, so the whole batch is computed at once.
         return call(_predict, self, theta)
 
     @property
@@ -66,7 +62,7 @@ class Emulator(Model, kind="emulator"):
         return self.transform == "log"
 
     def weights(self, theta: Parameters) -> Float[Array, "*batch q"]:
-        """The weights of `basis.vectors`."""
+        """The weights of `basis.vectors` at these parameters."""
         return call(_weights, self, *self.inputs(theta))
 
     @property
@@ -91,33 +87,29 @@ class Emulator(Model, kind="emulator"):
     ) -> "Emulator":
         """The emulator of other training outputs `y`, or with `hyper` in place of `gp.hyper`.
 
-        Nothing is optimised again, and the result is differentiable in both; to trace them,
-        enable float64. The size of the error bars stays as it was calibrated.
+        `y` has the shape of `emu.y`. Nothing is optimised again, and the error bars keep their
+        calibration. The result is differentiable in both arguments, if float64 is enabled.
         """
         runs = self.training_runs
-        traced = is_traced((self, y, hyper))
-        if traced and not jax.enable_x64.value:
+        if is_traced((self, y, hyper)) and not jax.enable_x64.value:
             raise ValueError("Tracing `condition` needs float64: enter jax.enable_x64() outermost.")
         with jax.enable_x64():
             y = runs.y if y is None else checked_outputs(y, self.transform, runs.y.shape)
             layers, runs = reconditioned(self.layers, runs, y, hyper, self.transform)
-            changed = (layers, runs) if is_traced(layers) else jax.device_get((layers, runs))
-        info = type(self.info)({k: v for k, v in self.info.items() if k != "scores"})
-        return dataclasses.replace(self, layers=changed[0], runs=changed[1], info=info)
+            if not is_traced(layers):
+                layers, runs = jax.device_get((layers, runs))
+        info = Info({key: value for key, value in self.info.items() if key != "scores"})
+        return dataclasses.replace(self, layers=layers, runs=runs, info=info)
 
     def leave_one_out(self) -> Prediction:
         """The prediction of each training run from the others, with known noise in its error.
 
-        The runs that would give it away are left out with it: its near copies, a baseline's run at
-        the same parameters, and on a grid the runs on its level. The basis is held.
+        Its mean has the shape of `emu.y`. Left out with each run are its near copies, a baseline's
+        run at the same parameters, and on a grid the runs on its level. The basis is not refitted.
         """
         runs = self.training_runs
-        first, *others = self.layers
-        found = [
-            held_out_weights(first, runs),
-            *(unseen_weights(own, self.theta) for own in others),
-        ]
-        return prediction_from_weights(self, found, runs.noise)
+        weights = leave_one_out(self.layers, runs, self.theta)
+        return prediction_from_weights(self, weights, runs.noise)
 
     def mapped(self, linear: Callable[[Any], Any]) -> "Emulator":
         """The emulator of `linear(output)`, or under a log transform of `exp(linear(ln output))`.
@@ -152,54 +144,51 @@ class Emulator(Model, kind="emulator"):
 
 
 def prediction_from_weights(
-    emulator: Emulator, found: list[Float[np.ndarray, "2 rows _q"]], noise: np.ndarray | None = None
+    emulator: Emulator, weights: list[np.ndarray], noise: np.ndarray | None = None
 ) -> Prediction:
-    """The prediction, given each layer's weights and their standard deviations."""
-    return call(_of_weights, emulator, found, 0.0 if noise is None else noise)
+    """The prediction from each layer's weights and their standard deviations, (2, rows, q).
+
+    `noise` is a standard deviation of the transformed outputs, to add to the error.
+    """
+    return call(_from_weights, emulator, weights, 0.0 if noise is None else noise)
+
+
+# `call` compiles each function once, so those that it takes must be defined at module level.
+
+
+def _weights(emulator: Emulator, theta: Any) -> Array:
+    layers = emulator.layers
+    return over_rows(lambda row: jnp.concatenate([layer.weights(row) for layer in layers]), theta)
+
+
+def _predict(emulator: Emulator, theta: Any) -> Prediction:
+    mean = over_rows(emulator.value, theta)
+    amplitudes = over_rows(lambda row: [layer.amplitudes(row) for layer in emulator.layers], theta)
+    return _with_error(emulator, mean, amplitudes, 0.0)
+
+
+def _from_weights(emulator: Emulator, weights: list[Array], noise: Any) -> Prediction:
+    amplitudes = [
+        jnp.pad(std, ((0, 0), (0, len(layer.tail))), constant_values=1)
+        for (_, std), layer in zip(weights, emulator.layers, strict=True)
+    ]
+    mean = _output(emulator, [values for values, _ in weights])
+    return _with_error(emulator, mean, amplitudes, noise)
 
 
 def _output(emulator: Emulator, weights: list[Array]) -> Array:
+    """The output that each layer's weights describe, in its own shape and units."""
     flat = expand(emulator.basis, joined(weights))
     flat = jnp.exp(flat) if emulator.is_logarithmic else flat
     return flat.reshape(*flat.shape[:-1], *emulator.shape)
 
 
-def _weights(emulator: Emulator, theta: Any) -> Array:
-    return over_rows(
-        lambda row: jnp.concatenate([layer.weights(row) for layer in emulator.layers]), theta
-    )
-
-
-def _amplitudes(layers: tuple[Layer, ...], theta: Any) -> list[Array]:
-    return over_rows(lambda row: [layer.amplitudes(row) for layer in layers], theta)
-
-
-def _prediction(emulator: Emulator, mean: Array, amplitudes: list[Array], noise: Any) -> Prediction:
+def _with_error(emulator: Emulator, mean: Array, amplitudes: list[Array], noise: Any) -> Prediction:
+    """`mean` with its error, given each layer's `Layer.amplitudes`."""
     layers = emulator.layers
-    vectors = jnp.concatenate(
-        [part for layer in layers for part in (layer.basis.vectors, layer.tail)]
-    )
+    vectors = jnp.vstack([rows for layer in layers for rows in (layer.basis.vectors, layer.tail)])
+    vectors = vectors.reshape(len(vectors), *emulator.shape)
     independent = in_quadrature([noise, *(layer.rest.reshape(emulator.shape) for layer in layers)])
-    error = Prediction.of_error(
-        jnp.concatenate(amplitudes, axis=-1),
-        vectors.reshape(len(vectors), *emulator.shape),
-        independent,
-        tuple(source for layer in layers for source in layer.sources),
-    )
+    sources = tuple(source for layer in layers for source in layer.sources)
+    error = Prediction.of_error(jnp.concatenate(amplitudes, axis=-1), vectors, independent, sources)
     return error.about(mean, relative=emulator.is_logarithmic)
-
-
-def _predict(emulator: Emulator, theta: Any) -> Prediction:
-    mean = over_rows(emulator.value, theta)
-    return _prediction(emulator, mean, _amplitudes(emulator.layers, theta), 0.0)
-
-
-def _of_weights(
-    emulator: Emulator, found: list[Float[Array, "2 rows _q"]], noise: Any
-) -> Prediction:
-    mean = _output(emulator, [weights for weights, _ in found])
-    amplitudes = [
-        jnp.pad(std, ((0, 0), (0, len(layer.tail))), constant_values=1)
-        for (_, std), layer in zip(found, emulator.layers, strict=True)
-    ]
-    return _prediction(emulator, mean, amplitudes, noise)

@@ -24,20 +24,22 @@ from jaxemu.gp.mean import Mean
 from jaxemu.gp.process import GaussianProcess, InputMap
 from jaxemu.gp.uncertainty import Uncertainty, stacked
 
-_NOISE_PATTERNS = 16
+_NOISE_PATTERNS = 16  # the draws of white noise with which `Layer.mapped` carries `rest`
 
 
 class Layer(Stored, kind="layer"):
     """`basis.mean + weights(theta) @ basis.vectors`, with its error.
 
-    The principal components that the basis leaves out give the truncation error, which has the
-    covariance `tail^T tail + diag(rest^2)` everywhere. `restore` completes a new layer.
+    The outputs are flat (m,) and transformed. The principal components that the basis leaves out
+    give the truncation error, which has the covariance `tail^T tail + diag(rest^2)` at every point.
+
+    The fields' names are those of model files. Call `restore` on a layer that is newly built.
     """
 
     space: Space = eqx.field(static=True)
     basis: Basis
-    tail: Float[AnyArray, "t m"]
-    rest: Float[AnyArray, " m"]
+    tail: Float[AnyArray, "t m"]  # the leading components among those left out
+    rest: Float[AnyArray, " m"]  # the standard deviation from the others, without correlations
     regression: Float64[tuple[InputMap, GaussianProcess]]
     uncertainty: Float64[Uncertainty]
     # The weights of each run as the other runs predict them, and their standard deviations
@@ -45,7 +47,7 @@ class Layer(Stored, kind="layer"):
     # A file leaves out these three, and `restore` computes them.
     mean: Any = None  # a Float64[Mean]
     draws: Any = None  # the same for each draw of the hyperparameters, stacked
-    label: Label | None = None  # every model that holds this layer shares its error
+    label: Label | None = None  # a hash of the fit: models that hold this layer share its error
 
     def compact(self) -> "Layer":
         return dataclasses.replace(self, mean=None, draws=None, label=None)
@@ -62,18 +64,24 @@ class Layer(Stored, kind="layer"):
 
     @property
     def sources(self) -> Sources:
-        """The names of the two sets of `amplitudes`."""
+        """The name and the length of each of the two parts of `amplitudes`."""
         return (
             ((self.label, "basis"), len(self.basis.vectors)),
             ((self.label, "truncation"), len(self.tail)),
         )
 
     @property
+    def input_map(self) -> InputMap:
+        """From the unit cube to the kernel's coordinates."""
+        return self.regression.value[0]
+
+    @property
     def process(self) -> GaussianProcess:
+        """The processes of the weights."""
         return self.regression.value[1]
 
     def weights(self, theta: Float[Any, " d"]) -> Float[Array, " q"]:
-        """The weights at one point; NaN, with their gradient, outside the domain."""
+        """The weights at one point. Outside the domain they and their gradient are NaN."""
         return in_float64(partial(_weights, self.space))(self.mean, theta)
 
     def mapped(self, linear: Callable[[Any], Any]) -> tuple["Layer", tuple[int, ...]]:
@@ -95,7 +103,7 @@ class Layer(Stored, kind="layer"):
         return np.asarray(_over_rows(method, without_labels(self), theta))
 
     def amplitudes(self, theta: Float[Any, " d"]) -> Float[Array, " q+t"]:
-        """The standard deviations that multiply `basis.vectors`, and then `tail`."""
+        """The standard deviation along each row of `basis.vectors` and then of `tail`."""
         parts = self.regression, self.uncertainty, self.mean, self.draws
         std = in_float64(partial(_std, self.space))(*parts, theta)
         return jnp.concatenate([std, jnp.ones(len(self.tail), std.dtype)])
@@ -113,14 +121,15 @@ def _weights(space: Space, mean: Mean, theta: Array) -> Array:
 def _std(
     space: Space,
     regression: tuple[InputMap, GaussianProcess],
-    error: Uncertainty,
+    uncertainty: Uncertainty,
     mean: Mean,
     draws: Mean | None,
     theta: Array,
 ) -> Array:
+    """The weights' error: the processes' variance, plus the scatter of the draws' means."""
     inputs, process = regression
     unit = space.to_unit(space.nan_outside(theta))
-    variance = error.variance(process, inputs(unit))
+    variance = uncertainty.variance(process, inputs(unit))
     if draws is not None:
         variance += ((jax.vmap(Mean.__call__, (0, None))(draws, unit) - mean(unit)) ** 2).mean(0)
-    return jnp.sqrt(variance + 1e-60)
+    return jnp.sqrt(variance + 1e-60)  # the offset keeps the gradient finite at zero

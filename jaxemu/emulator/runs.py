@@ -22,12 +22,12 @@ from jaxemu.gp.uncertainty import Uncertainty
 class Runs(Stored, kind="runs"):
     """What an emulator keeps of its training, for validation and conditioning."""
 
-    y: Float[np.ndarray, "n *shape"]
+    y: Float[np.ndarray, "n *shape"]  # as the user gave them
     noise: Float[np.ndarray, "n *shape"] | None  # standard deviation of the transformed outputs
-    weights: Float[np.ndarray, "n q"]
-    weight_noise: Float[np.ndarray, "groups n"]  # variance
+    weights: Float[np.ndarray, "n q"]  # in the first layer's basis
+    weight_noise: Float[np.ndarray, "groups n"]  # the variance of their known noise
     posterior: Hyperparameters | None  # with a leading axis over draws
-    baseline_vectors: tuple[np.ndarray, ...] = ()  # of each layer, before these runs adjusted them
+    baseline_vectors: tuple[np.ndarray, ...] = ()  # of each baseline layer, before co-kriging
 
 
 def checked_outputs(y: Any, transform: str | None, shape: tuple[int, ...] | None = None) -> Any:
@@ -54,7 +54,7 @@ def _refuse(y: np.ndarray, bad: np.ndarray, rule: str) -> None:
 
 
 def checked_noise(noise: Any, y: np.ndarray, transform: str | None) -> np.ndarray | None:
-    """The standard deviation of each transformed output."""
+    """The `noise` given to `fit`, as the standard deviation of each transformed output."""
     if noise is None:
         return None
     std = np.asarray(as_floats(noise, "The noise"), float)
@@ -75,14 +75,14 @@ def checked_noise(noise: Any, y: np.ndarray, transform: str | None) -> np.ndarra
 
 
 def flat_transformed(y: Any, transform: str | None) -> Float[Any, "n m"]:
-    """The outputs as the basis sees them."""
+    """One flat row for each run: of y, or under "log" of ln y."""
     return (namespace(y).log(y) if transform == "log" else y).reshape(len(y), -1)
 
 
 def held_out_weights(layer: Layer, runs: Runs | None) -> Float[np.ndarray, "2 n q"]:
-    """The weights of the layer's runs as the other runs predict them, and their standard deviation.
+    """The weights of each of the layer's runs as the others predict them, and their errors.
 
-    A layer that has no record of them, such as a conditioned one, gives them in closed form.
+    A fit stores these. A layer without them, such as a conditioned one, gives them in closed form.
     """
     if layer.held_out is not None:
         return np.asarray(layer.held_out, float)
@@ -91,32 +91,27 @@ def held_out_weights(layer: Layer, runs: Runs | None) -> Float[np.ndarray, "2 n 
 
 def in_closed_form(layer: Layer, runs: Runs | None, ways: HoldOuts) -> Float[np.ndarray, "2 n q"]:
     """`held_out_weights` for these ways of holding runs out, with the layer's own kernels."""
-    process, uncertainty = layer.process, layer.uncertainty.value
+    process = layer.process
     with jax.enable_x64():
         if runs is None:
-            weights = process.mean(np.asarray(process.x)) + _white_part(process)
+            # Without known noise, each run's weights are the mean there plus white * alpha.
+            white = process.per_component(process.hyper.white(len(process.x))[:, None])
+            weights = process.mean(np.asarray(process.x)) + white * np.hstack(process.alpha)
             noise = np.zeros((len(process.sizes), len(weights)))
         else:
-            weights, noise = runs.weights, runs.weight_noise
+            weights = runs.weights
+            noise = runs.weight_noise
         mean, variance = held_out_of_groups(process, weights, noise, ways).hardest()
-    scale = uncertainty.scale
-    if len(uncertainty.anchors) < len(mean):  # its scale then belongs to another variance
+    scale = layer.uncertainty.value.scale
+    if len(layer.uncertainty.value.anchors) < len(mean):  # that scale is for the anchors' variance
         scale = ((weights - mean) ** 2 / variance).mean(0)
-    variance = variance - np.repeat(noise.T, process.sizes, axis=1)
-    return np.array([mean, np.sqrt(scale * np.maximum(variance, 0.0))])
-
-
-def _white_part(process: GaussianProcess) -> Float[np.ndarray, "n q"]:
-    """What the mean leaves of each run's weights, if the runs had no known noise."""
-    white = process.hyper.white(len(process.x))
-    return np.hstack([own * alpha for own, alpha in zip(white, process.alpha, strict=True)])
+    return np.array([mean, np.sqrt(scale * np.maximum(variance - process.per_component(noise), 0))])
 
 
 def runs_at(layer: Layer, theta: Float[np.ndarray, "rows d"]) -> Int[np.ndarray, " rows"]:
     """For each row of `theta`, the layer's run at those parameters, or else NEVER."""
-    inputs, _ = layer.regression.value
     with jax.enable_x64():
-        points = inputs.on_host(layer.space.to_unit(theta))[:, : theta.shape[1]]
+        points = layer.input_map.on_host(layer.space.to_unit(theta))[:, : theta.shape[1]]
     return same_runs(points, _design(layer))
 
 
@@ -137,8 +132,9 @@ def predicted_weights(
 def unseen_weights(
     layer: Layer, theta: Float[np.ndarray, "rows d"]
 ) -> Float[np.ndarray, "2 rows q"]:
-    """`predicted_weights`, but where the layer has a run at a point, without that run."""
-    found, run = predicted_weights(layer, theta), runs_at(layer, theta)
+    """`predicted_weights`, but at a point where the layer has a run, that run is held out."""
+    found = predicted_weights(layer, theta)
+    run = runs_at(layer, theta)
     if (seen := run != NEVER).any():
         found[:, seen] = held_out_weights(layer, None)[:, run[seen]]
     return found
@@ -147,41 +143,41 @@ def unseen_weights(
 def leave_one_out(
     layers: tuple[Layer, ...], runs: Runs, theta: Float[np.ndarray, "n d"]
 ) -> list[Float[np.ndarray, "2 n _q"]]:
-    """Each layer's weights at the training runs, without that run, and their errors."""
+    """Each layer's weights at each training run, predicted without that run, and their errors."""
     first, *baseline = layers
     return [held_out_weights(first, runs), *(unseen_weights(layer, theta) for layer in baseline)]
 
 
 def reconditioned(
-    layers: tuple[Layer, ...],
-    runs: Runs,
-    y: Any,
-    hyper: Hyperparameters | None,
-    transform: str | None,
+    layers: tuple[Layer, ...], runs: Runs, y: Any, hyper: Any, transform: str | None
 ) -> tuple[tuple[Layer, ...], Runs]:
-    """The layers and runs for other outputs or hyperparameters. Needs float64."""
+    """The layers and runs for the outputs `y`, and for `hyper` unless it is None. Needs float64.
+
+    The basis vectors are held. The change in the outputs is split into its mean, a part within the
+    basis, and a remainder, for which a layer is added.
+    """
     first, *others = layers
-    (inputs, process), error = first.regression.value, first.uncertainty.value
-    if hyper is not None and _shapes(hyper) != _shapes(process.hyper):
+    if hyper is not None and _shapes(hyper) != _shapes(first.process.hyper):
         raise ValueError("The hyperparameters must have the structure and shapes of `gp.hyper`.")
     change = flat_transformed(y, transform) - flat_transformed(runs.y, transform)
     shift = change.mean(0)
     in_basis = matmul(change - shift, dual_vectors(first.basis))
-    weights, noise = runs.weights + in_basis, runs.weight_noise
+    weights = runs.weights + in_basis
 
-    process = process.conditioned(weights, noise, hyper)
-    draws = [] if hyper is not None else [draw.hyper for draw in error.each_draw]
-    fresh = Uncertainty.of(process, weights, noise, draws)
+    process = first.process.conditioned(weights, runs.weight_noise, hyper)
+    old = first.uncertainty.value
+    draws = [draw.hyper for draw in old.each_draw] if hyper is None else []
+    uncertainty = Uncertainty.of(process, weights, runs.weight_noise, draws)
     first = dataclasses.replace(
         first,
         basis=dataclasses.replace(first.basis, mean=first.basis.mean + shift),
-        regression=Float64((inputs, process)),
-        uncertainty=Float64(dataclasses.replace(fresh, scale=error.scale)),
+        regression=Float64((first.input_map, process)),
+        uncertainty=Float64(dataclasses.replace(uncertainty, scale=old.scale)),
         held_out=None,
     ).restore()
     if y is not runs.y and len(first.basis.vectors) < change.shape[1]:
-        outside = change - shift - matmul(in_basis, first.basis.vectors)
-        others.append(_layer_outside_basis(first, outside, noise[-1:]))
+        remainder = change - shift - matmul(in_basis, first.basis.vectors)
+        others.append(_remainder_layer(first, remainder, runs.weight_noise[-1:]))
     return (first, *others), dataclasses.replace(runs, y=y, weights=weights)
 
 
@@ -189,21 +185,15 @@ def _shapes(tree: Any) -> Any:
     return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def _layer_outside_basis(first: Layer, outside: Float[Array, "n m"], noise: np.ndarray) -> Layer:
-    """Interpolate, with the last group's kernel, the part of a change that the basis misses."""
-    runs, outputs = outside.shape
-    scale = np.broadcast_to(1.0, outputs) * first.basis.scale
-    weights, vectors = (
-        (np.eye(runs), outside) if runs <= outputs else (outside / scale, jnp.diag(scale))
-    )
-    inputs, old = first.regression.value
+def _remainder_layer(first: Layer, remainder: Float[Array, "n m"], noise: np.ndarray) -> Layer:
+    """A layer with no error, which interpolates `remainder` with the kernel of the last group."""
+    n, m = remainder.shape
+    scale = np.ones(m) * first.basis.scale
+    # Any exact basis will do, so take the smaller: one vector for each run, or for each output.
+    weights, vectors = (np.eye(n), remainder) if n <= m else (remainder / scale, jnp.diag(scale))
+    old = first.process
     process = GaussianProcess.of(old.kernel, old.hyper[-1:], [len(vectors)], old.x, weights, noise)
-    silent = Uncertainty(old.x[:1], np.zeros((1, 1, 1)), np.zeros(len(vectors)), None)
-    return Layer(
-        first.space,
-        Basis(np.zeros(outputs), np.ones(1), vectors),
-        np.zeros((0, outputs)),
-        np.zeros(outputs),
-        Float64((inputs, process)),
-        Float64(silent),
-    ).restore()
+    basis = Basis(np.zeros(m), np.ones(1), vectors)
+    regression = Float64((first.input_map, process))
+    no_error = Float64(Uncertainty(old.x[:1], np.zeros((1, 1, 1)), np.zeros(len(vectors)), None))
+    return Layer(first.space, basis, np.zeros((0, m)), np.zeros(m), regression, no_error).restore()

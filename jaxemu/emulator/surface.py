@@ -17,19 +17,19 @@ from jaxemu.emulator.alignment import Axis
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.layer import Layer
 
-Values = Mapping[str, Any]
+Values = Mapping[str, Any]  # the parameters of one point, by name
 
 
 class _Tables(NamedTuple):
-    """The B-spline coefficients of each layer's mean and basis, its tail and its rest."""
+    """The B-spline coefficients of the layers' arrays, stacked in the order of the layers."""
 
-    basis: Float[np.ndarray, "weights rows columns"]
+    basis: Float[np.ndarray, "weights rows columns"]  # each layer's mean, and then its vectors
     tail: Float[np.ndarray, "t rows columns"]
     rest: Float[np.ndarray, "layers rows columns"]
 
 
 class _FixedAxis(Axis):
-    """An axis that is only ever asked for the points that `matrix` gives."""
+    """An axis for one fixed set of points, to which `matrix` takes the spline's coefficients."""
 
     matrix: Float[np.ndarray, "nodes points"] = eqx.field(kw_only=True)
 
@@ -37,9 +37,11 @@ class _FixedAxis(Axis):
 class Surface(Stored, kind="surface"):
     """The summed, transformed outputs of `emulators`, at any (t, x).
 
-    Each emulator takes the inputs that its own space names, and gives the values at the nodes of
-    `rows` and `columns`. An axis that is None is not interpolated. Methods take one point's
-    `values` by name, and x with one row for each t or one for all.
+    t is the coordinate of the `rows` and x that of the `columns`, such as redshift and ln k. Each
+    emulator takes the parameters that its own space names, and predicts the grid of nodes. Splines
+    interpolate between them, except along an axis that is None.
+
+    Methods take the parameter `values` of one point. x has one row for each t, or one for all.
     """
 
     emulators: tuple[Emulator, ...]
@@ -66,62 +68,52 @@ class Surface(Stored, kind="surface"):
 
     @property
     def layers(self) -> list[Layer]:
-        """Those of every emulator, in order."""
+        """The layers of every emulator, in order."""
         return [layer for emulator in self.emulators for layer in emulator.layers]
 
     def __call__(
         self, values: Values, t: Float[Array, " rows"], x: Float[Array, "#rows columns"]
     ) -> Float[Array, "rows columns"]:
-        # For one row, interpolating the basis costs less than building the whole grid.
-        early = len(t) == 1 and (self.rows is None or self.rows.alignment is None)
-        weights = [
-            w for own in self.layers for w in (jnp.ones(1), own.weights(_inputs(own, values)))
-        ]
-        basis = self._down(values, self.tables.basis, t) if early else self.tables.basis
-        total = matmul(joined(weights), basis.reshape(len(basis), -1))
-        total = total.reshape(basis.shape[1:])
-        return self._across(values, total if early else self._down(values, total, t), x)
+        # Each layer's mean is a row of the table too, with the weight 1.
+        pairs = [(jnp.ones(1), layer.weights(_inputs(layer, values))) for layer in self.layers]
+        weights = joined([part for pair in pairs for part in pair])
+        # For one row, interpolating the basis first costs less than building the whole grid.
+        basis_first = len(t) == 1 and (self.rows is None or self.rows.alignment is None)
+        basis = self._along_rows(values, self.tables.basis, t) if basis_first else self.tables.basis
+        grid = matmul(weights, basis.reshape(len(basis), -1)).reshape(basis.shape[1:])
+        curves = grid if basis_first else self._along_rows(values, grid, t)
+        return self._along_columns(values, curves, x)
 
-    def error(
-        self,
-        values: Values,
-        t: Float[Array, " rows"],
-        x: Float[Array, "#rows columns"],
-        moving: bool = False,
-    ) -> Prediction:
-        """The error of a call, about zero. Those of the layers are independent of each other.
+    def error(self, values: Values, t: Array, x: Array, moving: bool = False) -> Prediction:
+        """The error of a call with the same arguments, about zero. The layers are independent.
 
-        `moving` says that x depends on the values, so that a batch cannot share its modes.
+        `moving` says that x depends on the values, so that a batch cannot share its error modes.
         """
         basis, tail, rest = self.tables
-        layers = self.layers
-        of_layers, vectors = [], []
+        stds, vectors = [], []
         start = 0
-        for layer in layers:
+        for layer in self.layers:
             count = len(layer.basis.vectors)
-            of_layers.append(layer.amplitudes(_inputs(layer, values))[:count])
+            stds.append(layer.amplitudes(_inputs(layer, values))[:count])
             vectors.append(basis[start + 1 : start + 1 + count])  # the first row is the mean
             start += 1 + count
-        amplitudes = jnp.concatenate([*of_layers, jnp.ones(len(tail))])
-        of_bases, of_tails = zip(*(layer.sources for layer in layers), strict=True)
+        amplitudes = jnp.concatenate([*stds, jnp.ones(len(tail))])
+        of_bases, of_tails = zip(*(layer.sources for layer in self.layers), strict=True)
 
-        curves = self._down(values, jnp.concatenate([*vectors, tail]), t)
+        curves = self._along_rows(values, jnp.concatenate([*vectors, tail]), t)
         columns = self.columns
         moving |= any(axis and axis.alignment for axis in (self.rows, columns))
-        correlated_std = None
+        std = None  # of the correlated part, where there is a short cut to it
         if columns is not None and moving and not columns.spline.is_sparse(x):
-            # Summing the squares before interpolating lets XLA skip the modes for `std`.
+            # If the squares are summed before interpolating, `std` need not compute the modes.
             unit = unit_of(jnp.abs(curves).max((0, 2)))[:, None]
             place = columns.place(values, x)
             squares = columns.spline.sum_of_squares(amplitudes**2, curves / unit, place)
-            correlated_std = unit * safe_sqrt(squares)
-        return Prediction.of_error(
-            amplitudes,
-            self._across(values, curves, x),
-            in_quadrature(list(self._across(values, self._down(values, rest, t), x))),
-            of_bases + of_tails,
-            correlated_std,
-        )
+            std = unit * safe_sqrt(squares)
+        modes = self._along_columns(values, curves, x)
+        rests = self._along_columns(values, self._along_rows(values, rest, t), x)
+        independent = in_quadrature(list(rests))
+        return Prediction.of_error(amplitudes, modes, independent, of_bases + of_tails, std)
 
     def first(self, count: int) -> "Surface":
         """The sum of the first `count` emulators."""
@@ -133,32 +125,33 @@ class Surface(Stored, kind="surface"):
     def at(
         self, t: Float[np.ndarray, " rows"] | None, x: Float[np.ndarray, " x"] | None
     ) -> "Surface":
-        """The same function, faster, for these t or x alone. It is not for saving."""
+        """A faster surface that serves only these t, or x, or both. It cannot be saved."""
         surface = self
-        rows, columns = self.rows, self.columns
+        rows = self.rows
+        columns = self.columns
         if t is not None and rows and not rows.alignment and len(t) <= len(rows.spline.nodes):
             mixing = rows.spline.matrix(t)
             tables = _Tables(*(mixing @ table for table in self.tables))
             surface = dataclasses.replace(surface, rows=None, tables=tables)
         if x is not None and columns and not columns.alignment:
-            surface = dataclasses.replace(
-                surface, columns=_FixedAxis(columns.spline, matrix=columns.spline.matrix(x).T)
-            )
+            fixed = _FixedAxis(columns.spline, matrix=columns.spline.matrix(x).T)
+            surface = dataclasses.replace(surface, columns=fixed)
         return surface
 
     def _coefficients(self, flat: Float[np.ndarray, "parts outputs"]) -> np.ndarray:
+        """The spline coefficients, (parts, rows, columns), of flat values at the nodes."""
         columns = (self.emulators[0].shape or (1,))[-1]
         table = flat.reshape(len(flat), flat.shape[1] // columns, columns)
         for index, axis in ((1, self.rows), (2, self.columns)):
             table = table if axis is None else axis.spline.coefficients(table, index)
         return np.ascontiguousarray(table)
 
-    def _down(self, values: Values, coefficients: Any, t: Array) -> Array:
+    def _along_rows(self, values: Values, coefficients: Any, t: Array) -> Array:
         if self.rows is None:
             return coefficients
         return self.rows.spline.blend(coefficients, self.rows.place(values, t))
 
-    def _across(self, values: Values, coefficients: Array, x: Array) -> Array:
+    def _along_columns(self, values: Values, coefficients: Array, x: Array) -> Array:
         if self.columns is None:
             return coefficients
         if isinstance(self.columns, _FixedAxis):
@@ -167,4 +160,5 @@ class Surface(Stored, kind="surface"):
 
 
 def _inputs(layer: Layer, values: Values) -> Array:
+    """The parameters that the layer takes, as one array."""
     return stack_columns([values[name] for name in layer.space.names])

@@ -32,7 +32,8 @@ MULTISTART_RUNS = 120  # up to this many runs, each mode is sought from several 
 # factor 1 + OVERFIT_PER_HYPERPARAMETER p / n. The value is a setting, with no derivation.
 OVERFIT_PER_HYPERPARAMETER = 6
 
-SMOOTH, ROUGH = "squared_exponential", "matern52"
+SMOOTH = "squared_exponential"
+ROUGH = "matern52"
 KERNEL_TRIAL_GROUPS = 3  # the leading groups, on which those two kernels are compared
 ROUGH_KERNEL_MARGIN = 3.0  # the gain in log posterior, per group, that the rough one needs
 

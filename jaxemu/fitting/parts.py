@@ -25,25 +25,24 @@ _WHAT_PARTS_ARE = (
 
 
 def combine(space: Space, parts: Sequence[Model]) -> Composite:
-    """One model from `parts` of one shape and transform, each on some of the parameters of `space`.
+    """The sum of the `parts`, or their product if they have a log transform.
 
-    A part that depends on few parameters needs few runs, and a cheap part can have many.
+    The parts have one output shape and one transform. Each takes some of the parameters of `space`
+    and has its own runs. So a part with few parameters needs few runs, and a cheap one can have
+    many. Their errors are independent.
     """
     if not parts:
         raise ValueError(_WHAT_PARTS_ARE)
-    corners = space.corners()
     surfaces: list[Surface] = []
     points: list[np.ndarray] = []
     for index, part in enumerate(parts):
         own_surfaces, own_points = _surfaces_of(part)
-        _check_part(index, part, parts[0], dict(zip(space.names, corners.T, strict=True)))
+        _check_part(index, part, parts[0], _by_name(space, space.corners()))
         surfaces += own_surfaces
         points += own_points
     info = Info(parts=[part.info for part in parts])
-    first = parts[0]
-    return Composite(
-        tuple(surfaces), tuple(points), space, first.shape, _transform(first), info=info
-    )
+    transform = _transform(parts[0])
+    return Composite(tuple(surfaces), tuple(points), space, parts[0].shape, transform, info=info)
 
 
 @singledispatch
@@ -63,6 +62,10 @@ def _transform(part: Model) -> str | None:
     return "log" if part.is_logarithmic else None
 
 
+def _by_name(space: Space, theta: Float[np.ndarray, "n d"]) -> dict[str, np.ndarray]:
+    return dict(zip(space.names, theta.T, strict=True))
+
+
 def fit_aligned(
     space: Space,
     theta: Parameters,
@@ -75,12 +78,17 @@ def fit_aligned(
 ) -> Composite:
     """`jaxemu.fit` for outputs with a peak or wiggles that slide along their last axis.
 
+    The outputs are emulated in a coordinate that moves with the feature. The model predicts them
+    at the points `x` again.
+
     Args:
         x: The increasing coordinate of that axis. For a feature that stretches, give its logarithm.
-        positions: Where the feature lies in each run. By default cross-correlation finds that.
+        positions: The feature's x in each run. By default cross-correlation finds it.
         options: Those of `fit`, except `noise` and `baseline`, which belong to the unmoved grid.
     """
-    theta, y, spline = checked_design(space, theta), checked_outputs(y, transform), Spline(x)
+    theta = checked_design(space, theta)
+    y = checked_outputs(y, transform)
+    spline = Spline(x)
     if y.ndim < 2 or (len(y), y.shape[-1]) != (len(theta), len(spline.nodes)) or y.shape[-1] < 4:
         raise ValueError(
             f"The outputs must have shape ({len(theta)}, ..., {len(spline.nodes)}): one for each "
@@ -90,18 +98,16 @@ def fit_aligned(
         raise ValueError(f"fit_aligned takes no {' or '.join(sorted(unmoved))}.")
     curves = np.log(y) if transform == "log" else y
     alignment = Alignment.fit(space, theta, locate(x, curves) if positions is None else positions)
-    anywhere = np.vstack([theta, space.corners()])
-    shifts = alignment.shift(dict(zip(space.names, anywhere.T, strict=True)))
+    shifts = alignment.shift(_by_name(space, np.vstack([theta, space.corners()])))
     if np.ptp(shifts) > np.ptp(spline.nodes):
         raise ValueError("The feature moves by more than the range of x, so it cannot be aligned.")
     axis = Axis(spline, alignment).covering(shifts)
-    nodes = axis.nodes(dict(zip(space.names, theta.T, strict=True)))
-    coefficients = spline.coefficients(curves)
-    aligned = np.array(
-        [c @ spline.matrix(own).T for c, own in zip(coefficients, nodes, strict=True)]
-    )
+    # Resample each run at the points where the aligned nodes fall in that run.
+    runs = zip(spline.coefficients(curves), axis.nodes(_by_name(space, theta)), strict=True)
+    aligned = np.array([coefficients @ spline.matrix(nodes).T for coefficients, nodes in runs])
     emulator = fit(space, theta, np.exp(aligned) if transform else aligned, transform, **options)
-    surface, points = Surface.of([emulator], columns=axis), spline.nodes[None]
+    surface = Surface.of([emulator], columns=axis)
+    points = spline.nodes[None]
     return Composite((surface,), (points,), space, y.shape[1:], transform, info=emulator.info)
 
 

@@ -168,9 +168,9 @@ class GaussianProcess(Stored, kind="gaussian-process"):
         """Each component's correlation at half an axis."""
         return self.per_component(self.hyper.rho).T
 
-    def per_component(self, values: Float[np.ndarray, "groups a"]) -> Float[np.ndarray, "a q"]:
+    def per_component(self, values: Float[AnyArray, "groups a"]) -> Float[np.ndarray, "a q"]:
         """Each group's row of `values`, as one column for each of its components."""
-        return np.repeat(values.T, self.sizes, axis=-1)
+        return np.repeat(np.asarray(values).T, self.sizes, axis=-1)
 
     def mean(self, x: Float[np.ndarray, "a f"]) -> Float[np.ndarray, "a q"]:
         """The posterior mean at many points, in NumPy. Predictions use the faster `Mean`."""

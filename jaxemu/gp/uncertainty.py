@@ -63,7 +63,7 @@ class Uncertainty(Stored, kind="uncertainty"):
     def unscaled(self, process: GaussianProcess, points: np.ndarray) -> Float[np.ndarray, "p q"]:
         """`variance` at p points, without `scale`."""
         of_groups = _variances(process.kernel, process.hyper, self.anchors, self.whitener, points)
-        return process.per_component(np.asarray(of_groups))
+        return process.per_component(of_groups)
 
 
 def exact_variance(

@@ -127,7 +127,19 @@ def test_every_form_of_the_error_agrees_at_a_training_point(emu, toy):
     draws = np.asarray(prediction.sample(jax.random.key(0), 20_000), float).reshape(20_000, -1)
     np.testing.assert_allclose(np.cov(draws.T), covariance, atol=0.05 * covariance.max())
     assert prediction.std.mean() < 0.5 * emu.predict(toy.tests).std.mean()
-    assert "not known noise" in emu.info["error_includes"]
+
+
+def test_the_error_holds_scatter_that_the_fit_finds_but_not_noise_that_was_declared(toy):
+    scatter = 0.05
+    theta = toy.space.sample(64, seed=5)
+    y = theta.sum(1) + scatter * np.random.default_rng(0).normal(size=len(theta))
+    found = jaxemu.fit(toy.space, theta, y, method="map")
+    declared = jaxemu.fit(toy.space, theta, y, method="map", noise=scatter)
+    assert np.median(found.predict(toy.tests).std) > scatter / 2
+    # Many runs average the noise down, so the noise-free output is known better than one run is.
+    assert np.median(declared.predict(toy.tests).std) < scatter / 2
+    # A held-out run is compared with its noisy value, so there the noise does count.
+    assert (declared.leave_one_out().std > scatter).all()
 
 
 def test_a_prediction_that_comes_out_of_vmap_is_that_of_the_batch(emu, toy):
