@@ -27,6 +27,14 @@ def reference():
     return Path(os.environ[SWITCHES["reference"]])
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _few_enough_programs():
+    """Each compiled program holds memory maps, and Linux allows a process only 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():
