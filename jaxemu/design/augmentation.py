@@ -103,6 +103,6 @@ def _covariance(
 ) -> jax.Array:
     """The posterior covariance of the first `top` points with all of them, given runs at `x`."""
     profile = PROFILES[kernel]
-    whitener = condition(hyper.training_covariance(profile, x, noise), noise).whitener
+    whitener = condition(hyper.of_runs(profile, x, noise), noise).whitener
     known = matmul(whitener, hyper.covariance(profile, x, points))
     return hyper.covariance(profile, points[:top], points) - matmul(known[:, :top].T, known)

@@ -42,6 +42,7 @@ class Evidence(NamedTuple):
     rival: Float[np.ndarray, " q"]  # the mean squared difference from the rival, over the domain
     at_levels: Float[np.ndarray, " q"]  # the squared error at held-out levels, summed over ways
     at_runs: Float[np.ndarray, " q"]  # the median squared error at held-out runs
+    scatter: Float[np.ndarray, " q"]  # the share of the held-out variance that is noise or nugget
     runs: int  # counting near copies once
     sampled: bool  # whether the spread over draws of the hyperparameters adds to the error
     crowding: float  # the design's `crowding`
@@ -95,21 +96,25 @@ def calibrate(
     # The part of an error that is known noise is not the model's.
     known_noise = process.per_component(noise)
     squares = (held_out.mean - weights) ** 2 * (1 - known_noise / held_out.variance)
-    scale = np.ones(weights.shape[1])
+    white = process.per_component(noise + process.hyper.white(len(weights))[:, None])
+    scale = held_out_scale = np.ones(weights.shape[1])
     if rescale:
         evidence = Evidence(
             held_out=chi_squared,
             rival=disagreement,
             at_levels=np.nanmean(squares[1:], axis=1).sum(0) / exact.mean(0),
             at_runs=np.median(squares[0], axis=0) / exact.mean(0),
+            scatter=(white / held_out.variance[0]).mean(0),
             runs=len(np.unique(training.hold_outs[0])),
             sampled=estimate.draws is not None,
             crowding=crowding(training.unit),
         )
         scale = variance_scale(evidence)
+        # A fit that lacks some of the runs does worse than the whole one, and its bars must say so.
+        held_out_scale = np.maximum(scale, chi_squared)
 
     mean, variance = held_out.hardest()
-    std = np.sqrt(scale * np.maximum(variance - known_noise, 0))
+    std = np.sqrt(held_out_scale * np.maximum(variance - known_noise, 0))
     return scale * (exact / anchored).mean(0), np.array([mean, std])
 
 
@@ -146,6 +151,8 @@ def variance_scale(found: Evidence, widening: Widening = WIDENING) -> Float[np.n
         * (1 + (widening.few_runs / found.runs) ** 3)
         * found.crowding**widening.uneven
     )
+    # Scatter is as large at a new point as at a held-out run, so no constant may shrink it.
+    scale = np.maximum(scale, found.scatter * measured.clip(max=found.held_out))
     # A trend that passes through few runs or levels has almost no variance between them either, so
     # the errors at held-out runs set a floor.
     return np.maximum(scale, widening.beside_runs * found.at_runs)

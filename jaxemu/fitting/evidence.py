@@ -91,7 +91,7 @@ def potential(logs: Array, group: Group) -> Array:
     x = group.inputs(group.unit)
     profile = partial(jax.lax.switch, group.profile, list(PROFILES.values()))
     hyper = hyperparameters(logs, group.stationary)
-    covariance = hyper.training_covariance(profile, x, group.noise)
+    covariance = hyper.of_runs(profile, x, group.noise)
     centre, width = prior(x.shape[1])
     negative_log_prior = (((logs - centre) / width) ** 2).sum() / 2
     return negative_log_prior - log_marginal_likelihood(covariance, group.weights, group.components)

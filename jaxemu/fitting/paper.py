@@ -75,7 +75,7 @@ def potential(parameters: Float[Array, " p"], data: PaperData) -> Float[Array, "
 
     def likelihood(component: tuple[Hyperparameters, Array, Array]) -> Array:
         hyper, weights, noise = component
-        covariance = hyper.training_covariance(PROFILES[KERNEL], data.x, noise)
+        covariance = hyper.of_runs(PROFILES[KERNEL], data.x, noise)
         return log_marginal_likelihood(covariance, weights)
 
     logit, ln_lambda_w, ln_lambda_p = _split(parameters, data)

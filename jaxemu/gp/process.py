@@ -106,7 +106,7 @@ class Hyperparameters(Stored, kind="hyperparameters"):
         """k(point, point), without the white noise."""
         return self._with_trend(1.0, (normalised(point) ** 2).sum())
 
-    def training_covariance(
+    def of_runs(
         self, profile: Profile, x: Float[AnyArray, "n f"], noise: Float[AnyArray, " n"]
     ) -> Float[Array, "n n"]:
         """One group's covariance of the runs at `x`, whose known noise has the variance `noise`."""
@@ -193,7 +193,7 @@ def solve(
     kernel: str, hyper: Hyperparameters, x: AnyArray, weights: AnyArray, noise: AnyArray
 ) -> tuple[Conditioned, Float[Array, "(f+1)*(f+1) q"]]:
     """Condition one group's kernel on all the `weights`. Also returns the trend's coefficients."""
-    solved = condition(hyper.training_covariance(PROFILES[kernel], x, noise), weights)
+    solved = condition(hyper.of_runs(PROFILES[kernel], x, noise), weights)
     # The trend's part of the posterior mean is a polynomial, so its sum over runs is done here.
     affine = jnp.concatenate([jnp.ones_like(x[:, :1]), normalised(x)], axis=-1)
     monomials = (affine[:, :, None] * affine[:, None, :]).reshape(len(x), -1)

@@ -135,7 +135,7 @@ def test_the_error_holds_scatter_that_the_fit_finds_but_not_noise_that_was_decla
     y = theta.sum(1) + scatter * np.random.default_rng(0).normal(size=len(theta))
     found = jaxemu.fit(toy.space, theta, y, method="map")
     declared = jaxemu.fit(toy.space, theta, y, method="map", noise=scatter)
-    assert np.median(found.predict(toy.tests).std) > scatter / 2
+    assert np.median(found.predict(toy.tests).std) == pytest.approx(scatter, rel=0.2)
     # Many runs average the noise down, so the noise-free output is known better than one run is.
     assert np.median(declared.predict(toy.tests).std) < scatter / 2
     # A held-out run is compared with its noisy value, so there the noise does count.

@@ -29,7 +29,7 @@ def test_every_run_is_in_a_fold_and_a_copy_is_in_its_originals(d, seed):
 def test_the_closed_form_is_a_solve_without_the_held_out_runs(x64):
     weights, noise = np.random.default_rng(0).normal(size=(20, 2)), np.full(20, 0.01)
     hyper = hyperparameters(np.log([2.0, 3.0, 1.0, 0.5, 0.2, 1e-3]), 1.0)
-    covariance = np.asarray(hyper.training_covariance(PROFILES["matern52"], GRID, noise))
+    covariance = np.asarray(hyper.of_runs(PROFILES["matern52"], GRID, noise))
     ways = hold_outs(GRID)
     found = held_out("matern52", hyper, GRID, weights, noise, ways)
     for way, labels in enumerate(ways):
