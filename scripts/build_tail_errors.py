@@ -8,8 +8,7 @@ import numpy as np
 import shipping
 from shipped_runs import TAIL_K, TAIL_Z, tail_runs
 
-from jaxemu.cosmo.power.tail_error import FILE, RESOLUTION
-from jaxemu.cosmo.power.tails import shipped_tails
+from jaxemu.cosmo.power.tails import ERRORS_FILE, RESOLUTION, shipped_tails
 from jaxemu.cosmo.quantities import Quantities
 
 # Every wavenumber among the baryon wiggles, and fewer elsewhere.
@@ -65,13 +64,13 @@ def main():
     groups = [differences(runs) for runs in campaigns]
     tables = {kind: packed(np.hstack([own[kind] for own in groups])) for kind in groups[0]}
     np.savez_compressed(
-        FILE,
+        ERRORS_FILE,
         time=np.log1p(TAIL_Z[ROWS]),
         ln_k=np.log(TAIL_K[COLUMNS]),
         w_early=np.concatenate([named(runs, runs.theta.T)["w_early"] for runs in campaigns]),
         **tables,
     )
-    print(FILE.name, f"{FILE.stat().st_size / 1e6:.2f} MB")
+    print(ERRORS_FILE.name, f"{ERRORS_FILE.stat().st_size / 1e6:.2f} MB")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from shipped_runs import early_dark_energy_design
 
 import jaxemu
 from jaxemu import Range, Space
-from jaxemu.cosmo.approximate import Recipe, approximate_power
+from jaxemu.cosmo.approximate import FormulaOptions, approximate_power
 from jaxemu.cosmo.power.fit import physics_baseline
 from jaxemu.cosmo.power.parameters import PowerParameters
 from jaxemu.cosmo.power.terms import Term
@@ -65,8 +65,8 @@ def free_design(n):
 
 def formula(table, theta, nonlinear=False):
     _, k, z, _ = tables.read(table)
-    recipe = Recipe(True, nonlinear, table == "cb", dynamic_dark_energy=True)
-    return physics_baseline(PARAMETERS, theta, k, z, "1/Mpc", recipe)
+    formulae = FormulaOptions(True, nonlinear, table == "cb", dynamic_dark_energy=True)
+    return physics_baseline(PARAMETERS, theta, k, z, "1/Mpc", formulae)
 
 
 def as_tabulated(table, theta, power):

@@ -1,7 +1,8 @@
 """Expansion, distances and linear growth in a flat w0-wa universe.
 
-Public functions take named parameters, whose leading axes come first in the result. The `_of`
-functions are their unchecked kernels for one `Cosmology`.
+Public functions take named parameters and a redshift from 0 to 1500. Their results have shape
+(*batch, *z.shape), where `batch` is the parameters' leading axes. The functions that end in `_of`
+take one `Cosmology`, and check nothing.
 """
 
 from functools import cache
@@ -111,19 +112,23 @@ def _growth_rate_of(cosmology: Cosmology, z: Array) -> Array:
 
 @cache
 def _collocation() -> tuple[np.ndarray, ...]:
-    """Nodes in ln a; and series for 1, ln a and the double integral of each node's polynomial.
+    """The constant tables of the growth solver, which collocates at Chebyshev nodes in ln a.
 
-    With g'' at the nodes as unknowns, the system is the identity plus a nearly triangular
-    integral operator: well conditioned in float32, and in no need of pivoting.
+    The unknowns are g and g' at the start, and g'' at each node. The system is then the identity
+    plus a nearly triangular integral operator, which is well conditioned in float32 and needs no
+    pivoting. Returns the nodes, and the matrices from the unknowns to the Chebyshev coefficients
+    of g and to g, g' and g'' at the nodes.
     """
     low, high = _GROWTH_RANGE
-    n, half = _GROWTH_TERMS - 2, (high - low) / 2
+    n = _GROWTH_TERMS - 2
+    half = (high - low) / 2
     t = chebyshev.chebpts1(n)
     series = chebyshev.chebint(
         np.linalg.inv(chebyshev.chebvander(t, n - 1)), m=2, lbnd=-1, scl=half
     )
-    line = np.zeros((n + 2, 2))
-    line[0], line[1, 1] = (1, half), half
+    line = np.zeros((n + 2, 2))  # the series of 1, and of ln a less its starting value
+    line[0] = (1, half)
+    line[1, 1] = half
     series = np.hstack([line, series])
     values = [chebyshev.chebval(t, chebyshev.chebder(series, m, scl=1 / half)).T for m in range(3)]
     return low + half * (t + 1), series, *values
@@ -141,8 +146,8 @@ def _growth_series(cosmology: Cosmology) -> Float[Array, " terms"]:
     # The growing mode among matter and radiation is D = a + 2 a_eq / 3 (Meszaros 1974).
     offset = 2 / 3 * cosmology.omega_r / cosmology.omega_m * jnp.exp(-_GROWTH_RANGE[0])
     start = jnp.stack([1 + offset, -offset])
-    rest = solve_without_pivoting(operator[:, 2:], -matmul(operator[:, :2], start))
-    return matmul(series, jnp.concatenate([start, rest]))
+    at_nodes = solve_without_pivoting(operator[:, 2:], -matmul(operator[:, :2], start))
+    return matmul(series, jnp.concatenate([start, at_nodes]))
 
 
 def hubble_from_cmb(
@@ -168,14 +173,15 @@ def hubble_from_cmb(
 
 
 def last_scattering_distance(omega_m: ArrayLike, omega_b: ArrayLike) -> Float[Array, "*batch"]:
-    """The d_ls in Mpc that the acoustic scale 302.4 implies."""
+    """The comoving distance to last scattering in Mpc, at which pi d_ls / r_s = 302.4."""
     cosmology = Cosmology.of({"omega_m": omega_m, "omega_b": omega_b, "h": 0.7})
     return for_each(_last_scattering, cosmology)[1]
 
 
 def _last_scattering(cosmology: Cosmology) -> tuple[Array, Array]:
     """z* (Hu & White 1997, Eq. 23) and d_ls, from r_s of Hu & Sugiyama (1995, Eq. B6)."""
-    matter, baryons = cosmology.omega_m, cosmology.omega_b
+    matter = cosmology.omega_m
+    baryons = cosmology.omega_b
     g1 = 0.0783 * baryons**-0.238 / (1 + 39.5 * baryons**0.763)
     g2 = 0.560 / (1 + 21.1 * baryons**1.81)
     z_star = 1048 * (1 + 0.00124 * baryons**-0.738) * (1 + g1 * matter**g2)
@@ -191,7 +197,7 @@ def _acoustic_hubble(cosmology: Cosmology) -> Array:
     z_star, distance = _last_scattering(cosmology)
 
     def mismatch(h: Array) -> Array:
-        # The recipe puts dark energy at h^2 - omega_m, and adds its radiation on top.
+        # Heitmann et al. put dark energy at h^2 - omega_m, and add radiation on top.
         radiation = 4.15e-5
         total = jnp.sqrt(h**2 + radiation)
         trial = Cosmology(cosmology.omega_m, total, w_0=cosmology.w_0, omega_r=radiation)

@@ -17,7 +17,7 @@ from jaxemu.numerics.quadrature import gauss_legendre
 
 
 class Step(NamedTuple):
-    """A smooth rise from 0 to `height`, half done at `centre`."""
+    """A logistic step from 0 to `height`, which is half way up at `centre`."""
 
     height: float
     slope: float
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 class NeutrinoFit(NamedTuple):
     """The constants of `neutrino_suppression`."""
 
-    duration: Step  # of free streaming, as a factor of growth
+    duration: Step  # how much growth a mode spends below the free-streaming scale
     mass_exponent: float
     equality: Step
     relativistic_height: float
@@ -55,17 +55,18 @@ NEUTRINOS = NeutrinoFit(
     relativistic_centre=-0.068,
     ln_free_streaming=3.807,
 )
-# The best sharpness is 8.5. This softer one has an rms error of 2.0% in P, against 1.9%.
+# The sharpness is set below its best fit of 8.5, for a smoother step at almost the same error.
 DARK_ENERGY = DarkEnergyFit(strength=0.414, damping=0.444, horizon=3.55, sharpness=4.0)
 
 
 def neutrino_suppression(
     cosmology: Cosmology, k: Array, growth: Array, fit: NeutrinoFit = NEUTRINOS
 ) -> tuple[Array, Array]:
-    """ln of the cold and total amplitudes over those with massless neutrinos, at equal A_s.
+    """ln(delta / delta with massless neutrinos) at equal A_s, for cold and for total matter.
 
-    Below the free-streaming scale cold matter grows as D^(1 - p) (Bond et al. 1980), later
-    equality lowers small scales further, and neutrinos follow cold matter as 1 / (1 + k/k_fs)^2.
+    Below the free-streaming scale cold matter grows as D^(1 - p) (Bond et al. 1980).
+    A later matter-radiation equality lowers small scales further.
+    The neutrinos' contrast is that of cold matter times 1 / (1 + k / k_fs)^2.
     The fit is for three equal masses, with omega_nu up to 0.01.
     """
     fraction = cosmology.omega_nu / cosmology.omega_m
@@ -103,7 +104,10 @@ def dark_energy_clustering(
 
 
 def concentration_ratio(cosmology: Cosmology, z: Float[Array, " z"]) -> Float[Array, " z"]:
-    """Halo concentrations over those for w_a = 0: the ratio of early growth (Dolag et al. 2004)."""
+    """Halo concentrations over those for w_a = 0 (Dolag et al. 2004).
+
+    They scale with the growth factor at collapse, taken at z = 10, over that at z.
+    """
 
     def since_collapse(w_a: Array) -> Array:
         growth = growth_of(dataclasses.replace(cosmology, w_a=w_a), jnp.append(z, 10.0))

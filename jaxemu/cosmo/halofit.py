@@ -34,7 +34,8 @@ def halofit(
         evolving_w: the fit was made for constant w. Give it w(z), as CAMB does, instead of w_0,
             as pyccl does.
     """
-    cosmology, z = Cosmology.of(params), redshifts(z)
+    cosmology = Cosmology.of(params)
+    z = redshifts(z)
     k, linear = checked_table(k, linear)
     if linear.shape[:-1] != z.shape:
         raise ValueError(f"linear has shape {linear.shape}; z and k need {z.shape + k.shape}")
@@ -60,8 +61,8 @@ def boost(
 ) -> Float[Array, "*z k"]:
     """P_nonlinear / P_linear, given the linear Delta^2 at `k` and on `wavenumber_grid()`.
 
-    `concentration` scales halo concentrations. The fit's coefficient c goes as its inverse square
-    root, the round exponent that the Mira-Titan simulations suggest.
+    This is Takahashi et al. (2012), Appendix A. `concentration` multiplies halo concentrations.
+    The fit's coefficient c is divided by its square root, an exponent chosen on Mira-Titan's runs.
     """
     ln_radius, n, curvature = (x[..., None] for x in nonlinear_scale(on_grid))
     ln_y = jnp.log(k) + ln_radius
@@ -90,7 +91,7 @@ def nonlinear_scale(on_grid: Float[Array, "*z grid"]) -> tuple[Array, Array, Arr
         sums = matmul(on_grid * jnp.exp(-square[..., None] * k**2), powers)
         first = square * sums[..., 1]
         second = first - square * (square * sums[..., 2])
-        # A steep floor gives a root, far beyond any k of interest, even if nothing is nonlinear.
+        # This term gives a root at a tiny radius even when no scale is nonlinear yet.
         floor = jnp.exp(-2 * (ln_radius + 11))
         return sums[..., 0] + floor, 2 * (first + floor), 4 * (second - floor)
 
@@ -119,7 +120,9 @@ def _one_halo(
     c = 0.3698 + 2.0404 * n + 0.8161 * n**2 + 0.5869 * curvature
     gamma = 0.1971 - 0.0843 * n + 0.8460 * curvature
     nu = 5.2105 + 3.6902 * n
-    f1, f2, ln_f3 = matter**-0.0307, matter**-0.0585, 0.0743 * jnp.log(matter)
+    f1 = matter**-0.0307
+    f2 = matter**-0.0585
+    ln_f3 = 0.0743 * jnp.log(matter)
     denominator = jnp.logaddexp(
         jax.nn.softplus(ln_10 * b + f2 * ln_y), (3 - gamma) * (ln_10 * c + ln_f3 + ln_y + ln_size)
     )

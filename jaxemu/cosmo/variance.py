@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu._jax.precision import einsum
+from jaxemu._jax.tracing import is_traced
 from jaxemu.cosmo.parameters import checked, floats
 from jaxemu.numerics.quadrature import wavenumber_grid
 
@@ -15,7 +16,11 @@ RADIUS_LIMITS = (0.01, 200.0)  # in Mpc: what the wavenumber grid resolves
 
 
 def sigma_from_table(k: ArrayLike, power: ArrayLike, radius: ArrayLike) -> Float[Array, "*shape"]:
-    """sigma(R) of any spectrum (..., len(k)) in Mpc^3; k in 1/Mpc and R in Mpc, R's axes last."""
+    """The rms sigma(R) of a tabulated spectrum, in top-hat spheres of `radius` Mpc.
+
+    `k` is in 1/Mpc and `power` in Mpc^3, of shape (..., len(k)). The result has shape
+    (..., *radius.shape).
+    """
     return _sigma_from_table(*checked_table(k, power), checked("radius", radius, *RADIUS_LIMITS))
 
 
@@ -34,7 +39,7 @@ def variance(on_grid: Float[Array, "*z grid"], radius: Array) -> Float[Array, "*
 
 
 def _top_hat_squared(x: Array) -> Array:
-    """W^2(x). Oscillations too fast for the grid fade into their mean, so that none is aliased."""
+    """The squared top-hat window. Oscillations that the grid would alias fade to their mean."""
     small = x < 0.5
     s = jnp.where(small, x, 0.5) ** 2
     series = 1 - s / 10 * (1 - s / 28 * (1 - s / 54 * (1 - s / 88 * (1 - s / 130))))
@@ -47,8 +52,9 @@ def _top_hat_squared(x: Array) -> Array:
 
 
 def dimensionless_on_grid(k: Array, power: Float[Array, "*z k"]) -> Float[Array, "*z grid"]:
-    """Delta^2 on `wavenumber_grid()`: straight lines in log-log, continued beyond the table."""
-    ln_k, ln_grid = jnp.log(k), jnp.log(wavenumber_grid()[0])
+    """Delta^2 on `wavenumber_grid()`, interpolated and extrapolated linearly in log-log."""
+    ln_k = jnp.log(k)
+    ln_grid = jnp.log(wavenumber_grid()[0])
     table = jnp.log(power) + 3 * ln_k - jnp.log(2 * jnp.pi**2)
     left = jnp.clip(jnp.searchsorted(ln_k, ln_grid, method="compare_all") - 1, 0, len(k) - 2)
     fraction = (ln_grid - ln_k[left]) / (ln_k[left + 1] - ln_k[left])
@@ -57,14 +63,15 @@ def dimensionless_on_grid(k: Array, power: Float[Array, "*z k"]) -> Float[Array,
 
 def checked_table(k: ArrayLike, power: ArrayLike) -> tuple[Any, Any]:
     """A tabulated spectrum as floats, refused unless k increases and the power is positive."""
-    wavenumbers, values = checked("k", k, 1e-7, 1e6), floats("the spectrum", power)
+    wavenumbers = checked("k", k, 1e-7, 1e6)
+    values = floats("the spectrum", power)
     if wavenumbers.ndim != 1 or len(wavenumbers) < 2 or values.shape[-1:] != wavenumbers.shape:
         raise ValueError(
             f"k must be a vector along the spectrum's last axis: k has shape {wavenumbers.shape} "
             f"and the spectrum {values.shape}"
         )
-    if isinstance(wavenumbers, np.ndarray) and not (np.diff(wavenumbers) > 0).all():
+    if not is_traced(wavenumbers) and not (np.diff(wavenumbers) > 0).all():
         raise ValueError("k must increase")
-    if isinstance(values, np.ndarray) and not (np.isfinite(values) & (values > 0)).all():
+    if not is_traced(values) and not (np.isfinite(values) & (values > 0)).all():
         raise ValueError("the spectrum must be positive and finite")
     return wavenumbers, values

@@ -32,7 +32,12 @@ def test_gaussian_spectra_have_their_closed_forms(first, ratio, width):
 
 @pytest.mark.parametrize(
     ("edges", "message"),
-    [(5.0, "vector"), ([0, 1], "must lie in"), ([1, np.nan], "must lie in"), ([2, 1], "increase")],
+    [
+        (5.0, "vector"),
+        ([0, 1], r"= 0 arcmin is outside the range \[0.01, 1800\]"),
+        ([1, np.nan], "= nan arcmin is outside"),
+        ([2, 1], "increase"),
+    ],
 )
 def test_bad_edges_are_refused(edges, message):
     with pytest.raises(ValueError, match=message):

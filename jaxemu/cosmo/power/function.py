@@ -268,7 +268,7 @@ class PowerFunction(Fitted):
         terms = self.terms_for(request.linear)
         errors = [term.error(query, self.tails is not None) for term in terms]
         if self.tails:
-            errors += [term.tail_error(query, self.parameters) for term in terms]
+            errors += [term.extrapolation_error(query, self.parameters) for term in terms]
         if not request.linear:
             errors += [factor.error(query) for factor in self.factors]
         return Prediction.sum_of_errors(errors).about(self._value(row, k, z, request), True)

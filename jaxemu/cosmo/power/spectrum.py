@@ -1,4 +1,4 @@
-"""The matter power spectrum: the engine, with units, interpolation and cosmological parameters."""
+"""`PowerSpectrum`: an emulator of P(k, z), with units, interpolation and named parameters."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from jaxemu._jax.tracing import is_traced
 from jaxemu.core.checks import as_floats
 from jaxemu.core.space import Parameters, Range, Space
 from jaxemu.core.stored import Info
-from jaxemu.cosmo.parameters import Cosmology
+from jaxemu.cosmo.parameters import Cosmology, require_choice
 from jaxemu.cosmo.power.function import PowerFunction, Request
 from jaxemu.cosmo.power.parameters import PowerParameters
 from jaxemu.cosmo.power.terms import UNITS, Factor, Term
@@ -35,7 +35,8 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
     """
 
     linear_part: Term | None = None
-    factor_names: tuple[str, ...] = eqx.field(static=True, default=())  # used by factors alone
+    # The parameters that only feedback or a user's factor depends on
+    factor_names: tuple[str, ...] = eqx.field(static=True, default=())
 
     @classmethod
     def from_emulators(
@@ -60,13 +61,14 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
             info: The model's record; by default that of `nonlinear`.
         """
         parameters = PowerParameters(nonlinear.space, fixed, names, amplitude)
-        own = None
+        linear_term = None
         if linear is not None:
             emulator, *grid = linear if isinstance(linear, tuple | list) else (linear, k, z)
             parameters.require(emulator.space.names, "The linear spectrum's emulator")
-            own = _term("linear", emulator, grid[0], grid[1], units)
+            linear_term = _term("linear", emulator, grid[0], grid[1], units)
         term = _term("nonlinear", nonlinear, k, z, units)
-        return cls(parameters, (term,), own, info=Info(nonlinear.info if info is None else info))
+        record = Info(nonlinear.info if info is None else info)
+        return cls(parameters, (term,), linear_term, info=record)
 
     @property
     def has_linear(self) -> bool:
@@ -80,7 +82,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
 
     @property
     def emulator(self) -> Emulator:
-        """The engine's emulator on the training grid, with its runs, for validation."""
+        """The `Emulator` on the training grid, with its runs, for validation."""
         if self.engine is None:
             raise ValueError(
                 "This model is a sum of parts, with no one set of training runs. Validate "
@@ -146,11 +148,11 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         return self.parameters.cosmology(self._guarded(params))
 
     def A_s(self, params: Parameters) -> Float[Array, " *batch"]:
-        """The primordial amplitude at 0.05/Mpc that goes with `params`; differentiable."""
+        """The primordial amplitude at 0.05/Mpc that goes with `params`. It is differentiable."""
         return self._amplitude("A_s", params)
 
     def sigma_8(self, params: Parameters) -> Float[Array, " *batch"]:
-        """The sigma_8 that goes with `params`, which may hold A_s in its place; differentiable."""
+        """The sigma_8 that goes with `params`, which may give A_s. It is differentiable."""
         return self._amplitude("sigma_8", params)
 
     def terms_for(self, linear: bool) -> tuple[Term, ...]:
@@ -200,8 +202,7 @@ def require_spectrum(pk: Any) -> PowerSpectrum:
 
 def checked_grid(k: ArrayLike, z: ArrayLike, units: str) -> tuple[np.ndarray, np.ndarray]:
     """A training grid as float64 vectors, or a ValueError that says what is wrong with it."""
-    if units not in UNITS:
-        raise ValueError(f'units must be "1/Mpc" or "h/Mpc"; got {units!r}.')
+    require_choice("units", units, UNITS)
     k, z = (np.array(as_floats(axis, name), float, ndmin=1) for axis, name in ((k, "k"), (z, "z")))
     for name, axis, allowed, rule in (("k", k, k > 0, "above 0"), ("z", z, z >= 0, "0 or more")):
         if axis.ndim > 1 or not axis.size or not (allowed & np.isfinite(axis)).all():
@@ -223,9 +224,11 @@ def _term(role: str, emulator: Emulator, k: ArrayLike, z: ArrayLike, units: str)
 
 
 def _narrowed(name: str, ours: Range, theirs: Range | None) -> Range:
+    """The part of our range of a parameter that the baryon factor also covers."""
     if theirs is None or theirs.plus != ours.plus:
         return ours
-    low, high = max(ours.low, theirs.low), min(ours.high, theirs.high)
+    low = max(ours.low, theirs.low)
+    high = min(ours.high, theirs.high)
     if low >= high:
         raise ValueError(f"The spectrum and the factor have no value of {name} in common.")
     return dataclasses.replace(ours, low=low, high=high)

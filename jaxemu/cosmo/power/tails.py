@@ -1,38 +1,67 @@
-"""Physical tails: beyond its range a spectrum follows Eisenstein-Hu, growth and Halofit.
+"""Tails: the extrapolation of a spectrum beyond its trained k and z, and the error of that.
 
-With G the logarithm of that guide, ln P(x) = model(s) + G(x) - G(s). Inside the range s is x.
-Outside, s comes smoothly to rest, so the value and the slope are continuous at the edge, and far
-from it the spectrum is a constant multiple of the guide.
+These have nothing to do with an emulator's `tail`, which is its truncated principal components.
+Here `time` means ln(1 + z).
 
-The guide is itself emulated, by scripts/build_tails.py: the gradient of the formulae takes many
-times longer to compile and to run.
+**The value.** Beyond its range a spectrum follows a template, the *guide*: Eisenstein & Hu's
+spectrum, linear growth and Halofit. With G the guide's logarithm,
+
+    ln P(x) = model(s) + G(x) - G(s),    s = soft_clip(x).
+
+Inside the range s is x. Outside, s levels off smoothly. So the value and the slope are continuous
+at the edge, and far from it the spectrum is a constant multiple of the guide. The guide is itself
+emulated, by scripts/build_tails.py, since the formulae's gradient is slow to compile and to run.
+
+**The error.** Let D be ln of a CAMB spectrum over the guide. A model that is exact up to an edge
+has the residual D(x) - D(edge) at a point x beyond it. scripts/build_tail_errors.py tabulates D for
+a set of runs, so these residuals are known for any model's range.
+
+The error bar at a distance from the edge covers every run up to that distance, and so never
+shrinks. It is split into smooth modes, shaped like the residuals' principal components.
+
+The guide lacks the clustering of dark energy, which is strong only where w_0 + w_a nears zero. Runs
+from that region count only for cosmologies that are also in it.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu.core.archive import read_archive
 from jaxemu.core.model import Fitted
+from jaxemu.core.prediction import Prediction, in_quadrature
 from jaxemu.core.space import Space
 from jaxemu.core.stored import decode
 from jaxemu.cosmo.approximate import sigma
 from jaxemu.cosmo.background import MAX_REDSHIFT
 from jaxemu.cosmo.parameters import Cosmology
 from jaxemu.emulator.surface import Surface, Values
+from jaxemu.numerics.spline import Spline
 
 FILE = Path(__file__).with_name("tails.npz")
 K_LIMITS = (1e-9, 1e9)
 Z_LIMITS = (0.0, MAX_REDSHIFT)
-# How far past its edge the model's own slope still counts, in ln k and in ln(1 + z).
-LN_K_REACH = 0.1
-TIME_REACH = 0.05
+
+ERRORS_FILE = Path(__file__).with_name("tail_errors.npz")
+RESOLUTION = 2e-5  # the file holds D as integer multiples of this
+MODES = 3  # for each of k and z
+LARGEST_ERROR = 10.0  # in ln P; draws with a larger error would overflow float32
+EARLY_DARK_ENERGY = (-0.4, -0.1)  # the w_0 + w_a over which such runs are blended in
+
+# Tables run over ln(1 + distance / _NEAR), which is even close to an edge and logarithmic far away.
+_NEAR = 0.05
+_GAP_NODES = np.linspace(0, np.log1p(45 / _NEAR), 24)
+_SUBSTEPS = 8  # between two nodes, to catch the peaks of the baryon wiggles
+_TIME, _LN_K = 0, 1  # the axes of the tables
+
+Limits = tuple[float, float]
 
 
 class Tails(Fitted, kind="tails"):
-    """The guide in ln(1 + z) and ln k, up to a constant: a linear spectrum, and its boost."""
+    """The guide in ln(1 + z) and ln k, up to a constant: a linear spectrum and Halofit's boost."""
 
     guide: Surface
 
@@ -66,16 +95,133 @@ def shipped_tails() -> Tails:
 
 
 def _input(values: Values, name: str) -> Array:
+    """One input of the guide. sigma_8 comes from fitting formulae if the model has only A_s."""
     if name == "sigma_8" and name not in values:
         names = ("omega_m", "omega_b", "omega_nu", "h", "n_s", "A_s", "w_0", "w_a")
         return sigma(Cosmology(**{n: values[n] for n in names}), 8 / values["h"], wiggles=False)
     return values[name]
 
 
-def come_to_rest(x: Array, limits: list[float], reach: float) -> Array:
-    """x itself between its limits, and never more than `reach` outside; twice differentiable."""
+def soft_clip(x: Array, limits: list[float], reach: float) -> Array:
+    """x between its limits, and never more than `reach` beyond them. Twice differentiable."""
     low, high = limits
     if low == high:  # one node has no slope to continue
         return jnp.full_like(x, low)
     edge = jnp.where(x < low, low, high)
     return jnp.where((x < low) | (x > high), edge + reach * jnp.tanh((x - edge) / reach), x)
+
+
+def extrapolation_error(
+    kind: str,
+    limits: tuple[Limits, Limits],
+    time: Float[Array, " nz"],
+    ln_k: Float[Array, "#nz nk"],
+    w_early: ArrayLike,
+) -> Prediction:
+    """The error of ln P at ln(1 + z) and ln k, for a term that was trained within `limits` of them.
+
+    `kind` is "linear", "gravity", "baryons" for the feedback's factor, or "hydro" for a nonlinear
+    spectrum that may hold feedback itself. k is in 1/Mpc, and `w_early` is w_0 + w_a.
+    """
+    times, wavenumbers, distances = _splines()
+    first, last = EARLY_DARK_ENERGY
+    early = jnp.sin(jnp.pi / 2 * jnp.clip((w_early - first) / (last - first), 0, 1)) ** 2
+    time_gap, later = _beyond(time, limits[_TIME])
+    k_gap, higher = _beyond(ln_k, limits[_LN_K])
+
+    # A point is reached in two independent steps: to its redshift at a trained k, and then along k.
+    table = jnp.asarray(_table(kind, _TIME, limits[_TIME]))
+    rows = distances.blend(table.mT, time_gap)
+    rows = jnp.where(later[None, :, None], rows[1], rows[0])
+    inner_k = jnp.clip(jnp.clip(ln_k, *limits[_LN_K]), *wavenumbers.nodes[[0, -1]])
+    in_time = _modes(wavenumbers(rows, inner_k), time_gap[:, None] > 0, early)
+
+    table = jnp.asarray(_table(kind, _LN_K, limits[_LN_K]))
+    rows = times.blend(table, jnp.minimum(time, times.nodes[-1]))
+    sides = distances(rows, k_gap)
+    in_k = _modes(jnp.where(higher[None], sides[1], sides[0]), k_gap > 0, early)
+
+    modes = jnp.concatenate([in_time, in_k])
+    sources = ((("tails", kind, limits), len(modes)),)
+    std = in_quadrature(list(modes))
+    return Prediction.of_error(jnp.ones(len(modes)), modes, jnp.zeros_like(std), sources, std)
+
+
+def _beyond(x: Array, limits: Limits) -> tuple[Array, Array]:
+    """Each point's distance from the range, on the tables' scale, and whether it is above it."""
+    low, high = limits
+    return jnp.log1p(jnp.abs(x - jnp.clip(x, low, high)) / _NEAR), x > high
+
+
+def _modes(
+    fields: Float[Array, "fields nz nk"], outside: Array, early: Array
+) -> Float[Array, "modes nz nk"]:
+    """The error's modes, from the `fields` of `_table` at each point."""
+    std = jnp.where(outside, (1 - early) * fields[0] + early * fields[1], 0.0)
+    shapes = fields[2:]
+    return shapes * (std / in_quadrature(list(shapes)))[None]
+
+
+@cache
+def _camb_runs() -> dict[str, np.ndarray]:
+    """The nodes, each cosmology's w_0 + w_a, and for each kind D, of shape (runs, time, ln k).
+
+    A kind may have several spectra of each cosmology, which then repeat in the same order.
+    """
+    with np.load(ERRORS_FILE) as file:
+        labels = {name: file[name] for name in ("time", "ln_k", "w_early")}
+        runs = {name: RESOLUTION * file[name].cumsum(-1) for name in file if name not in labels}
+    with_feedback = runs["gravity"][: len(runs["baryons"])] + runs["baryons"]
+    return labels | runs | {"hydro": np.concatenate([runs["gravity"], with_feedback])}
+
+
+@cache
+def _splines() -> tuple[Spline, Spline, Spline]:
+    return Spline(_camb_runs()["time"]), Spline(_camb_runs()["ln_k"]), Spline(_GAP_NODES)
+
+
+@lru_cache(maxsize=64)
+def _table(kind: str, axis: int, limits: Limits) -> Float[np.ndarray, "2 fields other gaps"]:
+    """The error against the distance below and above `limits` on one axis.
+
+    The fields are the standard deviation without the runs that have early dark energy, that with
+    them, and the shapes of the modes. The values serve as B-spline coefficients, so the curve rises
+    wherever they do.
+    """
+    from scipy.interpolate import make_interp_spline
+
+    *axes, distances = _splines()
+    along = make_interp_spline(axes[axis].nodes, _camb_runs()[kind], k=1, axis=1 + axis)
+    # A coefficient stands at the mean of its knots, which is the coefficient of x itself.
+    knots = distances.coefficients(_GAP_NODES).clip(0)
+    fine = np.linspace(knots[:-1], knots[1:], _SUBSTEPS + 1, axis=1)[:, 1:].ravel()
+    gaps = _NEAR * np.expm1(fine)
+    low, high = limits
+    sides = along(low - gaps) - along([low]), along(high + gaps) - along([high])
+    residuals = np.moveaxis(np.stack(sides, 1), 2 + axis, -1)  # (runs, 2, other, fine)
+
+    kept = np.r_[0, _SUBSTEPS - 1 : len(fine) : _SUBSTEPS]
+    ordinary = np.resize(_camb_runs()["w_early"], len(residuals)) <= EARLY_DARK_ENERGY[0]
+    without_early = _covering_std(residuals[ordinary])
+    with_early = np.maximum(without_early, _covering_std(residuals))
+    stds = np.maximum.accumulate([without_early, with_early], -1)[..., kept] * (kept > 0)
+    return np.stack([*stds, *_mode_shapes(residuals[..., kept])], 1)
+
+
+def _covering_std(residuals: Float[np.ndarray, "runs *points"]) -> Float[np.ndarray, "*points"]:
+    """The runs' rms, widened until every run is within 2 sigma, in ln P and in P itself."""
+    linearised = np.expm1(residuals.clip(max=LARGEST_ERROR))
+    worst = np.maximum(abs(residuals), linearised).max(0)
+    return np.maximum(np.sqrt(np.mean(residuals**2, 0)), worst / 2).clip(max=LARGEST_ERROR)
+
+
+def _mode_shapes(
+    residuals: Float[np.ndarray, "runs *points"],
+) -> Float[np.ndarray, "modes *points"]:
+    """The principal components of the residuals, with every point given the same weight."""
+    shapes = residuals / np.hypot(np.linalg.norm(residuals, axis=0), RESOLUTION)
+    flat = shapes.reshape(len(shapes), -1)
+    leading = np.linalg.eigh(flat @ flat.T)[1][:, ::-1][:, :MODES]
+    components = np.tensordot(leading.T, shapes, 1)
+    components[0] += RESOLUTION  # where every residual is zero, there must still be a direction
+    return components

@@ -15,13 +15,15 @@ from jaxemu.core.propagation import propagated
 from jaxemu.core.space import Space
 from jaxemu.core.stored import Node, Stored
 from jaxemu.cosmo.power.parameters import PowerParameters
-from jaxemu.cosmo.power.tail_error import error_of_tails
-from jaxemu.cosmo.power.tails import K_LIMITS, LN_K_REACH, TIME_REACH, Z_LIMITS, Tails, come_to_rest
+from jaxemu.cosmo.power.tails import K_LIMITS, Z_LIMITS, Tails, extrapolation_error, soft_clip
 from jaxemu.cosmo.quantities import Quantities
 from jaxemu.emulator.surface import Surface
 
 UNITS = ("1/Mpc", "h/Mpc")
 TYPICAL_H = 0.7
+# How far past its edge the model's own slope still counts, in ln k and in ln(1 + z).
+LN_K_REACH = 0.1
+TIME_REACH = 0.05
 
 
 class Query(NamedTuple):
@@ -41,9 +43,9 @@ class Query(NamedTuple):
 
 
 class Term(Stored, kind="power-term"):
-    """ln P, or ln of a factor on P, as a surface in ln(1 + z) and ln k.
+    """ln P, or ln of a factor on P, as a surface in `time` = ln(1 + z) and ln k.
 
-    `role` is "nonlinear", "linear" or "baryons", the last being a factor. A term that came from
+    `role` is "nonlinear", "linear" or "baryons". The last is a factor on P. A term that came from
     another model keeps that model's `domain`, in the standard names.
     """
 
@@ -60,50 +62,52 @@ class Term(Stored, kind="power-term"):
         return value * self._guard(query, self.k_range, self.z_range)
 
     def extended_log(self, query: Query, tails: Tails) -> Float[Array, "nz nk"]:
-        """The term everywhere. Beyond its range a factor levels off, and a spectrum has tails."""
+        """The term at any k and z. Beyond its range a factor levels off, and P is extrapolated."""
         asked = self._coordinates(query)
-        rest = self._coordinates(query, at_rest=True)
-        value = self.surface(query.values, *rest) + self._volume(query)
+        edge = self._coordinates(query, clipped=True)
+        value = self.surface(query.values, *edge) + self._volume(query)
         if self.role != "baryons":
             ln_h = jnp.log(query.values["h"]) if self.units == "h/Mpc" else 0.0
-            start, end = ((time, ln_k + ln_h) for time, ln_k in (rest, asked))
+            start, end = ((time, ln_k + ln_h) for time, ln_k in (edge, asked))
             value += tails.change(query.values, self.role == "nonlinear", start, end)
         return value * self._guard(query, K_LIMITS, Z_LIMITS)
 
     def error(self, query: Query, extended: bool) -> Prediction:
-        """The emulators' error, which in the tails is that of the nearest edge."""
+        """The emulators' error. Beyond the trained range it is that of the nearest edge."""
         moving = query.units != self.units or len(query.k) > 1
         return self.surface.error(query.values, *self._coordinates(query, extended), moving)
 
-    def tail_error(self, query: Query, parameters: PowerParameters) -> Prediction:
-        """The error that the tails add, which is zero inside the range."""
+    def extrapolation_error(self, query: Query, parameters: PowerParameters) -> Prediction:
+        """The error that extrapolation adds, which is zero inside the trained range."""
         kind = self.role
         if kind == "nonlinear":
             inputs = {name for layer in self.surface.layers for name in layer.space.names}
             kind = "hydro" if parameters.has_more_than_cosmology(inputs) else "gravity"
-        # The distance from an edge is exact in the term's own units; its place need not be.
+        # The tables are in 1/Mpc. A typical h will do, as it cancels in the distance from an edge.
         shift = np.log(TYPICAL_H) if self.units == "h/Mpc" else 0.0
         time, ln_k = self._coordinates(query)
         time_limits = tuple(np.log1p(self.z_range).tolist())
         k_limits = tuple((np.log(self.k_range) + shift).tolist())
         w_early = query.values["w_early"]
-        return error_of_tails(kind, (time_limits, k_limits), time, ln_k + shift, w_early)
+        return extrapolation_error(kind, (time_limits, k_limits), time, ln_k + shift, w_early)
 
     def at(self, k: np.ndarray, z: np.ndarray, units: str) -> "Term":
-        """The same term, faster, for these points alone. What lies in a tail stays general."""
+        """A faster term for these points alone. An axis that leaves the range is not fixed."""
         time = np.log1p(z.ravel()) if within(z, self.z_range).all() else None
         ln_k = np.log(k.ravel()) if units == self.units and within(k, self.k_range).all() else None
         return dataclasses.replace(self, surface=self.surface.at(time, ln_k))
 
-    def _coordinates(self, query: Query, at_rest: bool = False) -> tuple[Array, Array]:
+    def _coordinates(self, query: Query, clipped: bool = False) -> tuple[Array, Array]:
+        """ln(1 + z) and ln k in the term's units. If `clipped`, they level off at its edges."""
         time = jnp.log1p(query.z)
         ln_k = jnp.log(query.k * query.k_unit(self.units))
-        if at_rest:
-            time = come_to_rest(time, np.log1p(self.z_range).tolist(), TIME_REACH)
-            ln_k = come_to_rest(ln_k, np.log(self.k_range).tolist(), LN_K_REACH)
+        if clipped:
+            time = soft_clip(time, np.log1p(self.z_range).tolist(), TIME_REACH)
+            ln_k = soft_clip(ln_k, np.log(self.k_range).tolist(), LN_K_REACH)
         return time, ln_k
 
     def _volume(self, query: Query) -> Any:
+        """What ln P gains in going from the term's units to those of the query."""
         return 0.0 if self.role == "baryons" else 3 * jnp.log(query.k_unit(self.units))
 
     def _guard(self, query: Query, k_range: Any, z_range: Any) -> Array:

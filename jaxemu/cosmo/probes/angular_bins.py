@@ -15,8 +15,8 @@ from jaxtyping import Float
 
 Reading = Callable[[float], float]
 
-# Each reading of the angle, over the lower edge of a bin whose upper edge is r times as large.
-# The number of pairs at a separation grows in proportion to it.
+# Each possible meaning of the angle, in units of the bin's lower edge, given the ratio r of its two
+# edges. The means weight each separation by its number of pairs, which is proportional to it.
 _MEANS: dict[str, Reading] = {
     "mean": lambda r: 2 / 3 * (r**3 - 1) / (r**2 - 1),
     "mean logarithm": lambda r: np.exp(r**2 * np.log(r) / (r**2 - 1) - 0.5),
@@ -25,9 +25,10 @@ _CENTRES: dict[str, Reading] = {"geometric": np.sqrt, "arithmetic": lambda r: (1
 
 _ROUNDING = 1e-6  # relative, of angles that were stored in float32
 _MAX_MISFIT = 2e-3  # relative, of the angles about even bins
-_MAX_LOWERING = 0.25  # times a bin's squared width in ln: pairs then fall as 1 / angle^2
-_ALIKE = 5e-3  # two readings this close give correlation functions as close
-# The largest chance that arbitrary edges look as round. Measured angles have only two readings.
+_MAX_LOWERING = 0.25  # of ln(mean) by a survey's boundary, over the bin's squared width in ln
+_ALIKE = 5e-3  # relative; readings this close change xi by about as little
+# A reading is accepted if arbitrary edges would look as round with less than this probability.
+# Measured angles have only two readings to tell apart, so they need less evidence.
 _COINCIDENCE = 1e-4
 _MEASURED_COINCIDENCE = 1e-2
 
@@ -58,7 +59,10 @@ def edges_around(angles: Float[np.ndarray, " p"]) -> Float[np.ndarray, " edges"]
 
 
 def _are_measured(bins: list[np.ndarray]) -> bool:
-    """Whether most bins hold three or more angles: two could be two tables' rounding."""
+    """Whether the angles are measured means, which differ between pairs of source bins.
+
+    Most bins must hold three distinct values, since two could come from two tables' rounding.
+    """
     counts = [1 + np.sum(np.diff(own) > _ROUNDING) for own in bins]
     return bool(np.median(counts) >= 3)
 
@@ -83,7 +87,7 @@ def _even_bins(bins: list[np.ndarray], measured: bool) -> tuple[float, float, fl
 
 
 def _rounded(edge: float, precision: float) -> tuple[float, float]:
-    """The roundest number within `precision` of `edge`, and the chance of one so round."""
+    """The roundest number within `precision` of `edge`, and the chance of that by accident."""
     step = 10 ** np.floor(np.log10(edge))
     while (chance := 2 * precision * edge / step) < 1:
         if abs((nearest := step * np.round(edge / step)) / edge - 1) <= precision:

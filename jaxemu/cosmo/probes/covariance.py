@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import einsum, matmul
 from jaxemu.core.stored import Node
-from jaxemu.cosmo.approximate import Recipe, linear_spectra, with_halofit
-from jaxemu.cosmo.parameters import Cosmology, Params, checked, concrete, for_each
+from jaxemu.cosmo.approximate import FormulaOptions, linear_spectra, with_halofit
+from jaxemu.cosmo.parameters import Cosmology, Params, checked, concrete, for_each, require_choice
 from jaxemu.cosmo.probes import hankel
 from jaxemu.cosmo.probes.halo_model import HaloTables
 from jaxemu.cosmo.probes.limber import LineOfSight, pair_products
@@ -67,9 +67,8 @@ def shear_covariance(
             per square arcminute, for all bins or for each. Together they add shape noise.
         spectrum: "halofit", or "halo-model" for the halo model's own P(k).
     """
-    if spectrum not in ("halofit", "halo-model"):
-        raise ValueError(f'spectrum must be "halofit" or "halo-model"; got {spectrum!r}.')
-    recipe = Recipe(neutrinos=not isinstance(params, Mapping) or "omega_nu" in params)
+    require_choice("spectrum", spectrum, ("halofit", "halo-model"))
+    formulae = FormulaOptions(neutrinos=not isinstance(params, Mapping) or "omega_nu" in params)
     if isinstance(params, Mapping):
         params = dataclasses.replace(Cosmology.of({"h": 0.7, **params}, True), omega_r=0.0)
     cosmology = Cosmology.of(params, spectrum=True)
@@ -80,11 +79,11 @@ def shear_covariance(
     edges = hankel.checked_edges(edges_arcmin)
     survey = _survey(edges, minus, spectrum == "halo-model", *_source_key(z_source, z, nz))
     noise = _noise(sigma_e, density_arcmin2, survey.line.bins)
-    return call(_for_each_cosmology, survey, cosmology, area, noise, recipe=recipe)
+    return call(_for_each_cosmology, survey, cosmology, area, noise, formulae=formulae)
 
 
 class _Survey(Node):
-    """All that does not depend on cosmology."""
+    """The tables of one survey geometry, which do not depend on cosmology."""
 
     line: LineOfSight
     halos: HaloTables
@@ -93,7 +92,7 @@ class _Survey(Node):
     signal: Float[np.ndarray, "ell bins bins"]  # weights for a product of two spectra
     mixed: Float[np.ndarray, "ell bins bins"]  # for one spectrum times white noise
     white: Float[np.ndarray, "bins bins"]  # for noise alone, E and B modes together
-    statistics: int = eqx.field(static=True)
+    statistics: int = eqx.field(static=True)  # 1 for xi_plus alone, 2 with xi_minus
     halo_spectrum: bool = eqx.field(static=True)
 
 
@@ -112,7 +111,7 @@ def _survey(
             f"{line.bins} source bins and {len(edges) - 1} angles give a matrix of {rows:,} rows; "
             f"the limit is {MAX_ROWS:,}."
         )
-    # Products of kernels do not oscillate away, and narrow bins are sensitive to higher ell.
+    # A product of two kernels does not average to zero at high ell, least of all in narrow bins.
     reach = np.clip(40 / np.diff(np.log(edges)).min(), 150, 2000)
     kernels = hankel.annulus_kernels(edges, minus, reach)
     ell = hankel.multipoles(kernels.ell[-1], per_decade=12)
@@ -123,7 +122,8 @@ def _survey(
         for matrix in (twice, once)
     )
     white = np.diag(np.tile(2 / (np.pi * np.diff(hankel.radians(edges) ** 2)), 1 + minus))
-    tables, transform = HaloTables(kernels, ell), (weighted @ once).T
+    tables = HaloTables(kernels, ell)
+    transform = (weighted @ once).T
     return _Survey(line, tables, ell, transform, signal, mixed, white, 1 + minus, halo_spectrum)
 
 
@@ -131,9 +131,8 @@ def _source_key(z_source: Any, z: Any, nz: Any) -> tuple[Any, ...]:
     """The sources' shapes and bytes, by which their tables are cached."""
     if (z is None) != (nz is None) or (nz is not None and z_source is not None):
         raise ValueError("Give the sources either as z_source, or as both z and nz.")
-    named = (
-        {"z_source": 1.0 if z_source is None else z_source} if nz is None else {"z": z, "nz": nz}
-    )
+    z_source = 1.0 if z_source is None else z_source
+    named = {"z_source": z_source} if nz is None else {"z": z, "nz": nz}
     arrays = [concrete(name, value) for name, value in named.items()]
     return tuple(array.shape for array in arrays), *(array.tobytes() for array in arrays)
 
@@ -144,10 +143,8 @@ def _noise(sigma_e: Any, density_arcmin2: Any, bins: int) -> Any:
         return None
     if sigma_e is None or density_arcmin2 is None:
         raise ValueError("Shape noise needs both sigma_e and density_arcmin2.")
-    sigma, density = (
-        checked("sigma_e", sigma_e, 0, 1),
-        checked("density_arcmin2", density_arcmin2, 1e-3, 1e4),
-    )
+    sigma = checked("sigma_e", sigma_e, 0, 1)
+    density = checked("density_arcmin2", density_arcmin2, 1e-3, 1e4)
     for name, value in ("sigma_e", sigma), ("density_arcmin2", density):
         if value.shape not in ((), (1,), (bins,)):
             raise ValueError(f"{name} has shape {value.shape}, for {bins} source bins.")
@@ -155,38 +152,38 @@ def _noise(sigma_e: Any, density_arcmin2: Any, bins: int) -> Any:
 
 
 def _for_each_cosmology(
-    survey: _Survey, cosmology: Cosmology, area: Array, noise: Any, recipe: Recipe
+    survey: _Survey, cosmology: Cosmology, area: Array, noise: Any, formulae: FormulaOptions
 ) -> ShearCovariance:
-    return for_each(_covariance, cosmology, survey, area, noise, options=(recipe,))
+    return for_each(_covariance, cosmology, survey, area, noise, options=(formulae,))
 
 
 def _covariance(
-    cosmology: Cosmology, survey: _Survey, area: Array, noise: Any, recipe: Recipe
+    cosmology: Cosmology, survey: _Survey, area: Array, noise: Any, formulae: FormulaOptions
 ) -> ShearCovariance:
     line = survey.line
     geometry = line.geometry(cosmology)
     kernels = line.lensing(cosmology, geometry, line.shares)
     k = survey.ell / geometry.nodes[:, None]
-    linear = linear_spectra(cosmology, k, line.z, recipe)
+    linear = linear_spectra(cosmology, k, line.z, formulae)
     halos = survey.halos.halos(cosmology, line.z, geometry.nodes, linear.cold_on_grid)
     volume = 2 * jnp.pi**2 * jnp.exp(-3 * jnp.log(k))
     if survey.halo_spectrum:
         power = survey.halos.power(halos, volume * linear.total)
     else:
-        power = volume * with_halofit(cosmology, k, line.z, linear, recipe)
+        power = volume * with_halofit(cosmology, k, line.z, linear, formulae)
     c_ell = matmul(line.weights(geometry, kernels), power)
     gaussian = _gaussian(survey, c_ell, noise)
 
-    # Positive weights keep the sum positive semidefinite, which the interpolating ones might not.
+    # The one-halo term is summed at the nodes alone. Their weights are all positive, which keeps
+    # the matrix positive semidefinite. The factors of 1e4 cancel, and keep it within float32.
     scale = 1e-4 / geometry.nodes
     pairs = pair_products(line.at_nodes(kernels) * 1e4)
     lengths = line.at_nodes(geometry.widths) * (len(line.cell_z) / len(line.z))
     four_point = survey.halos.four_point(halos, scale) / geometry.nodes[:, None, None] ** 2
     one_halo = einsum("pqn,nab->pqab", pairs[:, None] * pairs * lengths, four_point)
 
-    gaussian, one_halo = (
-        _in_order(term, survey.statistics) / area for term in (gaussian, one_halo)
-    )
+    gaussian = _in_order(gaussian, survey.statistics) / area
+    one_halo = _in_order(one_halo, survey.statistics) / area
     xi = matmul(c_ell, survey.transform).reshape(len(c_ell), survey.statistics, -1)
     return ShearCovariance(gaussian, one_halo, gaussian + one_halo, xi.swapaxes(0, 1).ravel())
 
@@ -194,13 +191,14 @@ def _covariance(
 def _gaussian(
     survey: _Survey, c_ell: Float[Array, "pairs ell"], noise: Any
 ) -> Float[Array, "pairs pairs bins bins"]:
-    """Eq. A.2 times the area, with signal times noise and the B-mode noise that it lacks."""
+    """Eq. A.2 times the area, plus the signal-times-noise and B-mode terms that it lacks."""
     count = survey.line.bins
     i, j = np.triu_indices(count)
     index = np.empty((count, count), int)
     index[i, j] = index[j, i] = np.arange(len(i))
 
     def wick(a: Array, b: Array) -> Array:
+        """a_ik b_jl + a_il b_jk, for the pairs of source bins (i, j) and (k, l)."""
         return a[index[i][:, i]] * b[index[j][:, j]] + a[index[i][:, j]] * b[index[j][:, i]]
 
     signal = _GAIN * c_ell
@@ -214,7 +212,8 @@ def _gaussian(
 
 def _in_order(blocks: Float[Array, "pairs pairs bins bins"], statistics: int) -> Array:
     """One exactly symmetric matrix over (statistic, pair, angle)."""
-    pairs, angles = len(blocks), blocks.shape[-1] // statistics
+    pairs = len(blocks)
+    angles = blocks.shape[-1] // statistics
     split = blocks.reshape(pairs, pairs, statistics, angles, statistics, angles)
     matrix = split.transpose(2, 0, 3, 4, 1, 5).reshape(statistics * pairs * angles, -1)
     return (matrix + matrix.T) / 2

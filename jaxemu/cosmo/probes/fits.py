@@ -42,7 +42,8 @@ class TwoPoint:
         for name, limits in ("xi_plus", xi_plus), ("xi_minus", xi_minus):
             if np.array(limits).shape != (2,):
                 raise ValueError(f"{name} must be (smallest, largest) angle; got {limits!r}.")
-            low, high = limits[0] or 0.0, np.inf if limits[1] is None else limits[1]
+            low = limits[0] or 0.0
+            high = np.inf if limits[1] is None else limits[1]
             inside = (self.angle_arcmin >= low) & (self.angle_arcmin <= high)
             keep |= inside & (self.statistic == name)
         if not keep.any():
@@ -89,6 +90,7 @@ def _read(extensions: Any, edges_arcmin: ArrayLike | None) -> TwoPoint:
     if bins.min() < 0 or bins.max() >= len(nz):
         raise ValueError(f"BIN1 and BIN2 must count from 1 to {len(nz)}, as the n(z) do.")
     statistic = np.concatenate([np.full(len(t.data), _STATISTICS[_quantity(t)]) for t in tables])
+    # Each point's place in the complete vector, which runs over statistics, pairs and angles
     i, j = bins.T
     pair = i * len(nz) - i * (i + 1) // 2 + j
     block = (statistic == "xi_minus") * (len(nz) * (len(nz) + 1) // 2) + pair
@@ -101,7 +103,8 @@ def _read(extensions: Any, edges_arcmin: ArrayLike | None) -> TwoPoint:
             f"bin at {angles[row]:.4g} arcmin."
         )
     sigma_e, density = (_for_each_bin(header, key, len(nz)) for key in ("SIG_E", "NGAL"))
-    data, covariance = _joined(tables, "VALUE"), _covariance(extensions, tables)
+    data = _joined(tables, "VALUE")
+    covariance = _covariance(extensions, tables)
     points = TwoPoint(
         data, covariance, index, statistic, bins, angles, edges, z, nz, sigma_e, density
     )
@@ -155,6 +158,7 @@ def _joined(tables: list[Any], name: str) -> np.ndarray:
 
 
 def _distributions(extensions: Any, tables: list[Any]) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The redshifts, each source bin's n(z), and the header of their table."""
     names = {t.header[key].upper() for t in tables for key in ("KERNEL_1", "KERNEL_2")}
     if len(names) > 1:
         raise ValueError(
@@ -163,7 +167,8 @@ def _distributions(extensions: Any, tables: list[Any]) -> tuple[np.ndarray, np.n
     (name,) = names
     if name not in extensions:
         raise ValueError(f"the n(z) table {name}, which the shear tables name, is missing.")
-    table, count = extensions[name], 1
+    table = extensions[name]
+    count = 1
     while _has(table, f"BIN{count + 1}"):
         count += 1
     nz = np.stack([_column(table, f"BIN{i + 1}") for i in range(count)])
@@ -176,6 +181,7 @@ def _for_each_bin(header: Any, key: str, bins: int) -> np.ndarray | None:
 
 
 def _distinct(angles: np.ndarray) -> np.ndarray:
+    """The sorted angles, with those that differ only by rounding taken as one."""
     ordered = np.sort(angles)
     return ordered[np.append(True, ordered[1:] > ordered[:-1] * (1 + _TOLERANCE))]
 
@@ -205,10 +211,12 @@ def _angular_bins(
 
 
 def _covariance(extensions: Any, tables: list[Any]) -> np.ndarray | None:
+    """The shear tables' block of the file's covariance, or None if the file has none."""
     marked = (image for image in extensions if image.header.get("COVDATA"))
     if (image := extensions["COVMAT"] if "COVMAT" in extensions else next(marked, None)) is None:
         return None
-    matrix, header = np.array(image.data, dtype=float), image.header
+    matrix = np.array(image.data, dtype=float)
+    header = image.header
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
         raise ValueError(f"the covariance {image.name} has shape {matrix.shape}.")
     starts = {header[key].upper(): header[f"STRT_{key[5:]}"] for key in header["NAME_*"]}
@@ -228,7 +236,10 @@ def _covariance(extensions: Any, tables: list[Any]) -> np.ndarray | None:
 
 
 def _symmetric(matrix: np.ndarray) -> np.ndarray:
-    """The mean of both triangles, which surveys integrate apart: KiDS-1000's differ by 0.017."""
+    """The mean of the matrix and its transpose.
+
+    Surveys integrate the two triangles separately. KiDS-1000's correlations differ by up to 0.017.
+    """
     if not (np.isfinite(matrix).all() and (np.diag(matrix) > 0).all()):
         raise ValueError("the covariance must be finite, with a positive diagonal.")
     scale = np.sqrt(np.diag(matrix))

@@ -16,7 +16,7 @@ from numpy.polynomial import chebyshev
 from jaxemu._jax.precision import einsum
 from jaxemu.core.stored import Node
 from jaxemu.cosmo.parameters import Cosmology
-from jaxemu.cosmo.probes.hankel import Kernels
+from jaxemu.cosmo.probes.hankel import HankelKernels
 from jaxemu.cosmo.variance import RADIUS_LIMITS, variance
 from jaxemu.numerics.spline import Spline
 
@@ -48,15 +48,17 @@ class HaloTables(Node):
     to_coefficients: Float[np.ndarray, "radii radii"]
     step: Float[np.ndarray, ""]  # in ln M
 
-    def __init__(self, kernels: Kernels, ell: Float[np.ndarray, " ell"]) -> None:
-        # Sizes a whole number of the kernels' steps apart share one table of u(ell theta_200).
-        fine, count = np.log(kernels.ell[1] / kernels.ell[0]), len(kernels.ell)
+    def __init__(self, kernels: HankelKernels, ell: Float[np.ndarray, " ell"]) -> None:
+        # The sizes lie on the kernels' grid in ln ell, so one table of u(ell theta_200) serves all.
+        fine = np.log(kernels.ell[1] / kernels.ell[0])
+        count = len(kernels.ell)
         stride = round(0.1 / fine)
         starts = stride * np.arange(int(np.ptp(_LN_SIZES) / (stride * fine)))
         self.sizes = np.exp(_LN_SIZES[0] + fine * starts)
         self.step = np.array(3 * stride * fine)
         x = kernels.ell[0] * self.sizes[0] * np.exp(fine * np.arange(starts[-1] + count))
-        squares, transform = _series(x, power=2), (kernels.weight * kernels.kernel).T
+        squares = _series(x, power=2)
+        transform = (kernels.weight * kernels.kernel).T
         self.correlation = np.stack([squares[:, i : i + count] @ transform for i in starts])
         self.fourier = np.moveaxis(_series(self.sizes[:, None] * ell, power=1), 0, 1)
         self.spline = Spline(np.log(np.geomspace(*RADIUS_LIMITS, 64)))
@@ -69,7 +71,7 @@ class HaloTables(Node):
         distance: Float[Array, " nodes"],
         on_grid: Float[Array, "nodes grid"],
     ) -> Halos:
-        """The population, given the linear Delta^2 of cold matter on `wavenumber_grid()`."""
+        """The halos at each distance, from cold matter's linear Delta^2 on `wavenumber_grid()`."""
         unlimited = jnp.log(OVERDENSITY ** (1 / 3) * distance[:, None] * self.sizes)
         ln_radius = jnp.clip(unlimited, *(float(np.log(limit)) for limit in RADIUS_LIMITS))
         table = jnp.log(variance(on_grid, jnp.exp(self.spline.nodes))) / 2
@@ -116,12 +118,13 @@ def duffy_concentration(mass: Array, z: Array) -> Array:
     return 10.14 * jnp.exp(-0.081 * (jnp.log(mass) - jnp.log(2e12))) * (1 + z) ** -1.01
 
 
-def nfw_fourier(x: np.ndarray, concentration: np.ndarray) -> np.ndarray:
-    """The Fourier transform at x = k r_200 of an NFW halo of unit mass, cut at r_200."""
+def nfw_fourier(x: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """The Fourier transform at x = k r_200 of an NFW halo of unit mass and concentration c."""
     from scipy.special import sici
 
-    c, inner = concentration, x / concentration
-    (si_in, ci_in), (si_out, ci_out) = sici(inner), sici(inner + x)
+    inner = x / c
+    (si_in, ci_in) = sici(inner)
+    (si_out, ci_out) = sici(inner + x)
     total = np.sin(inner) * (si_out - si_in) + np.cos(inner) * (ci_out - ci_in)
     return (total - np.sin(x) / (inner + x)) / (np.log1p(c) - c / (1 + c))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from jaxemu.core.checks import range_guard
 from jaxemu.cosmo.parameters import concrete
 from jaxemu.numerics.spline import Spline
 
@@ -15,7 +16,7 @@ ANGLE_LIMITS = (0.01, 1800.0)  # arcmin
 MAX_ANGULAR_BINS = 200
 
 
-class Kernels(NamedTuple):
+class HankelKernels(NamedTuple):
     """xi(bin) = sum(weight * kernel * C(ell)), on a grid that resolves every oscillation."""
 
     ell: Float[np.ndarray, " fine"]
@@ -31,12 +32,7 @@ def checked_edges(edges_arcmin: ArrayLike) -> tuple[float, ...]:
             f"edges_arcmin must be a vector of 2 to {MAX_ANGULAR_BINS + 1} bin edges; "
             f"got shape {edges.shape}."
         )
-    low, high = ANGLE_LIMITS
-    if not ((edges >= low * (1 - 1e-6)) & (edges <= high)).all():
-        raise ValueError(
-            f"edges_arcmin must lie in [{low:g}, {high:g}] arcminutes; "
-            f"got {edges.min():g} to {edges.max():g}."
-        )
+    range_guard("edges_arcmin", edges, ANGLE_LIMITS, " arcmin")
     if not (edges[1:] > 1.001 * edges[:-1]).all():
         raise ValueError("edges_arcmin must increase, by 0.1% or more from each edge to the next.")
     return tuple(edges.tolist())
@@ -47,7 +43,7 @@ def radians(edges: tuple[float, ...]) -> Float[np.ndarray, " edges"]:
     return np.radians(np.array(edges) / 60)
 
 
-def annulus_kernels(edges: tuple[float, ...], minus: bool, reach: float = 50.0) -> Kernels:
+def annulus_kernels(edges: tuple[float, ...], minus: bool, reach: float = 50.0) -> HankelKernels:
     """J0 and J4 averaged over each annulus with weight theta, from ell = 1 up.
 
     Each edge's oscillations fade out beyond ell theta = `reach`, where they cancel against a
@@ -69,12 +65,13 @@ def annulus_kernels(edges: tuple[float, ...], minus: bool, reach: float = 50.0) 
         integrals.append(np.where(x < 0.2, series, exact))
     area = np.diff(theta**2, axis=0) / 2
     kernel = np.concatenate([np.diff(f, axis=0) / (area * ell**2) for f in integrals])
-    return Kernels(ell, ell**2 * top / count / (2 * np.pi), kernel)
+    return HankelKernels(ell, ell**2 * top / count / (2 * np.pi), kernel)
 
 
 def multipoles(largest: float, per_decade: float) -> Float[np.ndarray, " nodes"]:
-    """Where to evaluate a spectrum between 1 and `largest`: densest among the baryon wiggles."""
-    centre, width = np.log(300.0), 3.0
+    """The multipoles from 1 to `largest` at which to evaluate C(ell), densest at the wiggles."""
+    centre = np.log(300.0)
+    width = 3.0
     ends = np.arcsinh((np.log([1.0, largest]) - centre) / width)
     t = np.linspace(ends[0], ends[1], int(per_decade * np.log10(largest)))
     return np.exp(centre + width * np.sinh(t))

@@ -19,12 +19,12 @@ from jaxemu.cosmo.probes.tracers import Distributions, Planes, depth, redshift
 from jaxemu.numerics.quadrature import gauss_legendre
 from jaxemu.numerics.spline import Spline
 
-ALIGNMENT_NORMALISATION = 0.0138768  # C1 rho_crit (Bridle & King 2007)
-ALIGNMENT_PIVOT = 0.62
+IA_NORMALISATION = 0.0138768  # C1 rho_crit (Bridle & King 2007)
+IA_PIVOT_REDSHIFT = 0.62
 
 
 class Geometry(NamedTuple):
-    """Distances in Mpc for one cosmology."""
+    """The comoving distances to the nodes and the cells, and the cells' widths, in Mpc."""
 
     nodes: Float[Array, " nodes"]
     cells: Float[Array, " cells"]
@@ -37,7 +37,7 @@ class LineOfSight(Node):
     z: Float[Any, " nodes"]
     cell_z: Float[Any, " cells"]
     cell_edges: Float[Any, " edges"]
-    shares: Float[Any, "bins cells"]  # of each bin's sources
+    shares: Float[Any, "bins cells"]  # the fraction of each bin's sources in each cell
     to_cells: Float[np.ndarray, "cells nodes"]
     to_geometry: tuple[np.ndarray, ...]  # from 1 / H at the nodes to each field of `Geometry`
 
@@ -84,14 +84,17 @@ class LineOfSight(Node):
         efficiency = self._sum_behind(shares) - chi * self._sum_behind(shares / chi)
         return 1.5 * cosmology.omega_m / HUBBLE_DISTANCE**2 * (1 + self.cell_z) * chi * efficiency
 
-    def alignment(
+    def intrinsic_alignment(
         self, cosmology: Cosmology, geometry: Geometry, shares: Array, slope: Array
     ) -> Float[Array, "bins cells"]:
-        """The nonlinear-alignment kernel for A_IA = 1 (Bridle & King 2007), in 1/Mpc."""
-        evolution = ((1 + self.z) / (1 + ALIGNMENT_PIVOT)) ** slope
+        """The kernel of intrinsic alignments for A_IA = 1, in 1/Mpc. `slope` is eta_IA.
+
+        This is the nonlinear alignment model of Bridle & King (2007).
+        """
+        evolution = ((1 + self.z) / (1 + IA_PIVOT_REDSHIFT)) ** slope
         matter = cosmology.omega_m / cosmology.h**2
         response = matter * evolution / relative_growth_of(cosmology, self.z)
-        return -ALIGNMENT_NORMALISATION * matmul(self.to_cells, response) / geometry.widths * shares
+        return -IA_NORMALISATION * matmul(self.to_cells, response) / geometry.widths * shares
 
     def weights(
         self, geometry: Geometry, kernels: Float[Array, "bins cells"]
@@ -100,7 +103,10 @@ class LineOfSight(Node):
         return matmul(pair_products(kernels) * geometry.widths, self.to_cells) / geometry.nodes**2
 
     def _sum_behind(self, values: Float[Array, "bins cells"]) -> Float[Array, "bins cells"]:
-        """The sum from each cell on: within its node's block of cells, and over later blocks."""
+        """The sum over each cell and all that lie behind it: a reversed cumulative sum.
+
+        It is taken within each node's block of cells, and then over the later blocks.
+        """
         blocks = values.reshape(len(values), len(self.z), -1)
         within = matmul(blocks, np.tri(blocks.shape[2], dtype=values.dtype))
         later = matmul(within[..., 0], np.tri(blocks.shape[1], k=-1, dtype=values.dtype))

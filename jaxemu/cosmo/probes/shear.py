@@ -189,7 +189,7 @@ class Shear(Node):
             shares = self.sources.shifted_shares(line.cell_edges, shifts)
         kernels = line.lensing(cosmology, geometry, shares)
         if effects.intrinsic_alignments:
-            kernels += A_IA * line.alignment(cosmology, geometry, shares, eta_IA)
+            kernels += A_IA * line.intrinsic_alignment(cosmology, geometry, shares, eta_IA)
         return theta, geometry, kernels * (1 + biases[:, None])
 
     def _limber(self, row: Array, effects: Effects, ell: Any) -> Float[Array, "pairs ell"]:

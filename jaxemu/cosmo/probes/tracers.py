@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxemu.core.checks import range_guard
 from jaxemu.core.stored import Node
 from jaxemu.cosmo.parameters import concrete
 from jaxemu.numerics.spline import Spline
@@ -16,7 +17,10 @@ MAX_SOURCE_BINS = 30
 
 
 def depth(z: Any) -> Any:
-    """The root of the distance in a matter-only universe: equal steps favour nearby lenses."""
+    """The coordinate along the line of sight: sqrt(chi / chi_horizon) in a matter-only universe.
+
+    Equal steps in it are shortest nearby, where the Limber integrand changes fastest.
+    """
     return np.sqrt(1 - 1 / np.sqrt(1 + z))
 
 
@@ -28,18 +32,14 @@ def redshift(depth: np.ndarray) -> np.ndarray:
 class Planes:
     """Sources on thin planes."""
 
-    resolution = np.inf  # only their lensing is wanted, which is smooth
+    resolution = np.inf  # planes need no fine cells, since their lensing kernel is smooth
 
     def __init__(self, z: ArrayLike) -> None:
         self.z = np.atleast_1d(concrete("z_source", z))
         if self.z.ndim != 1 or not 1 <= len(self.z) <= MAX_SOURCE_BINS:
             raise ValueError(f"z_source must hold 1 to {MAX_SOURCE_BINS} redshifts in a vector.")
-        if not ((self.z >= 0.01) & (self.z <= MAX_SOURCE_REDSHIFT)).all():
-            raise ValueError(f"z_source = {z} is outside [0.01, {MAX_SOURCE_REDSHIFT:g}].")
-
-    @property
-    def farthest(self) -> float:
-        return float(self.z.max())
+        range_guard("z_source", self.z, (0.01, MAX_SOURCE_REDSHIFT))
+        self.farthest = float(self.z.max())
 
     def shares(self, edges: Float[np.ndarray, " edges"]) -> Float[np.ndarray, "bins cells"]:
         """Each plane, split between its two nearest cells so that its mean depth is kept."""
@@ -60,7 +60,7 @@ class Distributions(Node):
         from scipy.interpolate import Akima1DInterpolator
 
         samples, density = _checked_distributions(z, nz)
-        self.nearest, self.farthest = float(samples[0]), float(samples[-1])
+        self.nearest, self.farthest = samples[[0, -1]].tolist()
         grid = np.linspace(self.nearest, self.farthest, 1024)
         cumulative = Akima1DInterpolator(samples, density, axis=1).antiderivative()(grid)
         cumulative /= cumulative[:, -1:]
@@ -85,8 +85,9 @@ class Distributions(Node):
 
 
 def _checked_distributions(z: ArrayLike, nz: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """The samples, without the empty ones far from every source."""
-    samples, density = concrete("z", z), np.atleast_2d(concrete("nz", nz))
+    """Checked z and n(z), trimmed to three samples on either side of the sources."""
+    samples = concrete("z", z)
+    density = np.atleast_2d(concrete("nz", nz))
     if samples.ndim != 1 or len(samples) < 3 or density.shape[1:] != samples.shape:
         raise ValueError(
             "z must be a vector of 3 or more redshifts and nz have shape (bins, len(z)); "
