@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 BLUE = "#2b6cb0"
 ORANGE = "#dd6b20"
 GREY = "#718096"
+_TICK_INTERVALS = 5  # at most; ticks and their labels take most of the time to draw a figure
 _PANELS = 3  # slices that are drawn
 _FEW_OUTPUTS = 12  # curves with fewer points get markers
 
@@ -80,6 +81,7 @@ def grid(rows: int, columns: int, width: float = 3.4, height: float = 2.8, **sha
     for panel in axes.flat:
         panel.spines[["top", "right"]].set_visible(False)
         panel.tick_params(labelsize=8)
+        panel.locator_params(nbins=_TICK_INTERVALS)
     return figure, axes
 
 

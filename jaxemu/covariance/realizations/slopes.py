@@ -41,19 +41,11 @@ class Features(NamedTuple):
     scales: Float[np.ndarray, " groups"]  # the starting value of each
 
 
-class SlopePosterior(NamedTuple):
-    """Column k of the slopes has covariance axes @ diag(variance[:, k]) @ axes.T."""
-
-    mean: Float[np.ndarray, "f k"]
-    axes: Float[np.ndarray, "f f"]
-    variance: Float[np.ndarray, "f k"]
-
-
 class Slopes(NamedTuple):
     """The result of `fit_slopes`."""
 
-    d: SlopePosterior  # of its cosine modes along the bins
-    phi: SlopePosterior
+    d: "Ridge"  # of its cosine modes along the bins
+    phi: "Ridge"
     central: Mocks  # the realizations, transformed to the point where every feature is zero
     dispersion: float  # the variance of their products, over that of Gaussian realizations
 
@@ -73,7 +65,7 @@ def fit_slopes(mocks: Mocks, features: Features, log_amplitude: Float[np.ndarray
         d.step(phi.squares())
     rescale = np.sqrt(d.weights() * phi.variance_inflation() * d.variance_inflation())
     central = Mocks(phi.residuals * rescale[:, None], mocks.counts)
-    return Slopes(d.ridge.posterior(), phi.ridge.posterior(), central, phi.dispersion)
+    return Slopes(d.ridge, phi.ridge, central, phi.dispersion)
 
 
 def _octave(index: np.ndarray) -> np.ndarray:
@@ -81,11 +73,14 @@ def _octave(index: np.ndarray) -> np.ndarray:
     return np.ceil(np.log2(index + 1)).astype(int)
 
 
-class _Ridge:
+class Ridge:
     """Ridge regression for slopes (feature, element), with the same design for every element.
 
     The prior variance is a feature's scale times an element's, which starts at `scale`. Each of the
     `groupings` labels the elements whose scales are updated together.
+
+    Column k of the slopes has the posterior mean `mean[:, k]`, and the posterior covariance
+    axes @ diag(variance[:, k]) @ axes.T.
     """
 
     def __init__(
@@ -126,9 +121,6 @@ class _Ridge:
             factor = _rescaling(groups, size.sum(0), self.used.sum(0))
             self.element_scale = (self.element_scale * factor).clip(*_ELEMENT_SCALES)
 
-    def posterior(self) -> SlopePosterior:
-        return SlopePosterior(self.mean, self.axes, self.variance)
-
 
 def _rescaling(groups: np.ndarray, size: np.ndarray, used: np.ndarray) -> np.ndarray:
     ratio = (np.bincount(groups, size) + _SCALE_PRIOR) / (np.bincount(groups, used) + _SCALE_PRIOR)
@@ -146,7 +138,7 @@ class _FitOfD:
         self.octaves = _octave(np.arange(bins))
         self.dispersion = np.ones(bins)
         scale = bins * _D_START.take(self.octaves, mode="clip")
-        self.ridge = _Ridge(features, mocks.counts, [self.octaves], scale)
+        self.ridge = Ridge(features, mocks.counts, [self.octaves], scale)
         self.ridge.mean[:, 0] = log_amplitude * np.sqrt(bins)
 
     def weights(self) -> Float[np.ndarray, "n p"]:
@@ -192,7 +184,7 @@ class _FitOfPhi:
         self.phi = np.zeros((len(self.data), self.bins**2))  # reused, since it is large
         lag = _octave(self.row - self.column - 1)
         scale = _PHI_START * _PHI_DECAY**lag
-        self.ridge = _Ridge(features, self.counts, [lag, _octave(self.column)], scale)
+        self.ridge = Ridge(features, self.counts, [lag, _octave(self.column)], scale)
         self.residuals = self.data.copy()
         self.used = np.zeros(self.bins)  # degrees of freedom, in each row
         self.dispersion = 1.0
