@@ -52,7 +52,9 @@ def shear():
 
 def covariance():
     rows = peak(THETA)[:, ::3]
-    matrices = rows[:, :, None] * (np.eye(3) + 0.3) * rows[:, None]
+    # A correlation that is hard to emulate keeps the error well above float32's rounding.
+    shared = 0.3 + 0.1 * np.sin(3 * THETA.prod(1))[:, None, None]
+    matrices = rows[:, :, None] * (np.eye(3) + shared) * rows[:, None]
     return jaxemu.fit_covariance(SPACE, THETA, matrices, method="map")
 
 
