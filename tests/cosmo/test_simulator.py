@@ -14,8 +14,8 @@ BASE = {"omega_m": 0.14, "omega_b": 0.0224, "n_s": 0.96, "sigma_8": 0.8, "h": 0.
     ("folder", "recipe"), [("coyote_halofit", "halofit"), ("camb_wide", "hmcode")]
 )
 def test_reproduces_the_reference_runs(reference, folder, recipe, monkeypatch):
-    # CAMB's default, which pyccl changes for the whole process when it runs CAMB.
-    monkeypatch.setattr("camb.config.AccuracyTarget", 1, raising=False)
+    # pyccl leaves this setting behind when it runs CAMB, and it must make no difference.
+    monkeypatch.setattr("camb.config.AccuracyTarget", 0)
     data = np.load(reference / folder / f"{folder}.npz")
     params = dict(zip(data["names"].tolist(), data["theta"][3], strict=True))
     simulator = pickle.loads(pickle.dumps(CambSimulator(data["k"], data["z"], recipe)))

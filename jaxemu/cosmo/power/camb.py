@@ -1,7 +1,8 @@
 """The built-in simulator: matter power spectra from CAMB (Lewis, Challinor & Lasenby 2000)."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -122,7 +123,7 @@ class CambSimulator:
             nonlinear=False,
             silent=True,
         )
-        with _ONE_AT_A_TIME:
+        with _camb_to_ourselves():
             return Transfer(self, camb.get_results(settings))
 
     def complete(self, params: Mapping[str, float]) -> dict[str, float]:
@@ -173,7 +174,7 @@ class Transfer:
         if log10_T_agn is not None:
             self.simulator._check({FEEDBACK: log10_T_agn})
         results = self.results
-        with _ONE_AT_A_TIME:
+        with _camb_to_ourselves():
             results.power_spectra_from_transfer(camb.InitialPowerLaw(As=A_s, ns=n_s), silent=True)
             if sigma_8 is not None:
                 A_s *= (sigma_8 / results.get_sigma8_0()) ** 2
@@ -210,3 +211,17 @@ class Transfer:
 def _solved_redshifts(z: np.ndarray) -> np.ndarray:
     """The redshifts in ascending order, without repeats, and with z = 0 for sigma_8."""
     return np.union1d(z, 0.0)
+
+
+@contextmanager
+def _camb_to_ourselves() -> Iterator[None]:
+    """CAMB at its default accuracy, which pyccl lowers for the whole process when it runs."""
+    from camb import config
+
+    with _ONE_AT_A_TIME:
+        theirs = config.AccuracyTarget
+        config.AccuracyTarget = 1
+        try:
+            yield
+        finally:
+            config.AccuracyTarget = theirs
