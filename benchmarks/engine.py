@@ -91,7 +91,7 @@ def hmc_beside_numpyro():
 
         draws, theirs = time_once(sample)
     flat = np.concatenate([np.reshape(part, (2, 400, -1)) for part in draws.values()], axis=-1)
-    their_ess = hmc.diagnostics([hmc.Chains(flat, None, 0)])["ess"]
+    their_ess = min(hmc.r_hat_and_ess(x)[1] for x in np.moveaxis(flat, -1, 0))
     yield Row(
         "the paper's model: time for 100 effective samples",
         100 * ours / emulator.info["diagnostics"]["ess"],

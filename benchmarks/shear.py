@@ -150,7 +150,6 @@ def metropolis(posterior, chain, steps=15_000):
     It is given what it would otherwise have to learn: a typical point and NUTS's covariance.
     """
     import cobaya
-    from numpyro.diagnostics import effective_sample_size
 
     names = posterior.names
     compiled = jax.jit(lambda theta: posterior.log_prob(dict(zip(names, theta, strict=True))))
@@ -177,5 +176,5 @@ def metropolis(posterior, chain, steps=15_000):
     columns = {
         name: np.repeat(table[name], table["weight"].astype(int)).to_numpy() for name in names
     }
-    rates = [effective_sample_size(x[None]) / elapsed for x in (s_8(columns), *columns.values())]
+    rates = [r_hat_and_ess(x[None])[1] / elapsed for x in (s_8(columns), *columns.values())]
     return float(rates[0]), float(min(rates))

@@ -225,7 +225,7 @@ def _joint_mode(
 
     # The small offset keeps clear of zero warp, where the formula has no gradient.
     start = np.r_[logs.ravel(), (warps - prior.centre)[free] / _WARP_UNIT + 1e-2]
-    best_logs, best_warps = unpack(minimise(objective, start, tolerance=1e-2)[0])
+    best_logs, best_warps = unpack(minimise(objective, start, tolerance=5e-3)[0])
     return best_logs, InputMap(best_warps, groups[0].inputs.directions)
 
 
@@ -295,7 +295,7 @@ def _sample(
     """
     objectives = [objective_of(group) for group in best.groups]
     targets = [
-        hmc.Target(group, mode, laplace_factor(objective, mode))
+        hmc.Target(group, mode, laplace_factor(objective, mode), objective)
         for group, mode, objective in zip(best.groups, best.logs, objectives, strict=True)
     ]
     # Up to six rounds where draws are cheap, and one from 150 runs on.

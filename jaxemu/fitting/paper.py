@@ -113,10 +113,10 @@ def target(data: PaperData) -> hmc.Target:
 def estimate(data: PaperData, sample: bool, seed: int, show: bool) -> Estimate:
     """The posterior median of the hyperparameters if `sample`, and else their mode."""
     found = target(data)
-    chosen = found.mode[None]  # the point for predictions, followed by any draws
+    chosen = found.start[None]  # the point for predictions, followed by any draws
     record = {}
     if sample:
-        (chains,) = hmc.sample(potential, [found], seed, warmup=200, draws=400, rounds=3, show=show)
+        (chains,) = hmc.sample(potential, [found], seed, warmup=100, draws=400, rounds=3, show=show)
         chosen = np.r_[np.median(chains.draws, axis=(0, 1))[None], thinned(chains.draws)]
         record["diagnostics"] = hmc.diagnostics([chains])
     hyper = jax.device_get(_of_draws(chosen, data))

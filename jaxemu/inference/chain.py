@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 from jaxemu.core.atomic import atomic_write
 from jaxemu.core.checks import unknown_name
 from jaxemu.inference.corner import corner
-from jaxemu.numerics.nuts import normal_ranks
+from jaxemu.numerics.nuts import r_hat_and_ess
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,41 +47,31 @@ class Chain(Mapping[str, np.ndarray]):
 
     @property
     def divergences(self) -> int:
+        """How many transitions diverged after warm-up."""
         return int(self.divergent.sum())
 
     @cached_property
     def r_hat(self) -> dict[str, float]:
-        """Split R-hat of the normalised ranks: the larger of those for location and for spread."""
-        from numpyro.diagnostics import split_gelman_rubin
-
-        def worst(x: Draws) -> float:
-            return max(split_gelman_rubin(normal_ranks(y)) for y in (x, abs(x - np.median(x))))
-
-        return {
-            name: float(worst(x)) if np.ptp(x) else math.inf for name, x in self.samples.items()
-        }
+        """Each parameter's rank-normalised split R-hat (Vehtari et al. 2021)."""
+        return {name: r_hat_and_ess(draws)[0] for name, draws in self.samples.items()}
 
     @cached_property
     def ess(self) -> dict[str, float]:
-        """The effective sample size of the normalised ranks, over all chains."""
-        from numpyro.diagnostics import effective_sample_size
-
-        def size(x: Draws) -> float:
-            # Antithetic chains can make the estimated autocorrelation time vanish or go negative.
-            time = x.size / effective_sample_size(normal_ranks(x))
-            return x.size / max(time, 1 / math.log10(x.size))
-
-        return {name: float(size(x)) if np.ptp(x) else 1.0 for name, x in self.samples.items()}
+        """Each parameter's bulk effective sample size, over all chains (Vehtari et al. 2021)."""
+        return {name: r_hat_and_ess(draws)[1] for name, draws in self.samples.items()}
 
     def interval(self, name: str, probability: float = 0.6827) -> tuple[float, float]:
-        """The equal-tailed credible interval."""
+        """The credible interval that holds `probability`, with equal tails."""
         if not 0 < probability < 1:
             raise ValueError(f"The probability must be between 0 and 1; got {probability}.")
         low, high = np.quantile(self[name], [0.5 - probability / 2, 0.5 + probability / 2])
         return float(low), float(high)
 
     def with_derived(self, **functions: Callable[[Mapping[str, Draws]], Any]) -> "Chain":
-        """Add parameters, each an elementwise function of the mapping of named draws."""
+        """The chain with more parameters, each an elementwise function of the named draws.
+
+        For example, `chain.with_derived(S_8=lambda s: s["sigma_8"] * (s["Omega_m"] / 0.3) ** 0.5)`.
+        """
         samples = dict(self.samples)
         for name, function in functions.items():
             if name in samples:
@@ -114,6 +104,8 @@ class Chain(Mapping[str, np.ndarray]):
             path.unlink()
 
     def _getdist_files(self) -> Iterator[tuple[str, str]]:
+        """The ending of each file's name, and its text."""
+
         def edge(value: float) -> str:
             return repr(value) if math.isfinite(value) else "N"
 
@@ -133,6 +125,5 @@ class Chain(Mapping[str, np.ndarray]):
             figures = "".join(f"{v:12.5g}" for v in (x.mean(), x.std(), *self.interval(name)))
             lines.append(f"{name:{width}}{figures}{self.ess[name]:8.0f}{self.r_hat[name]:8.3f}")
         chains, draws = self.log_prob.shape
-        return "\n".join(
-            [*lines, f"{chains} chains of {draws} draws, {self.divergences} divergent"]
-        )
+        lines.append(f"{chains} chains of {draws} draws, {self.divergences} divergent")
+        return "\n".join(lines)

@@ -1,19 +1,16 @@
-"""Corner plots."""
+"""Corner plots, drawn by GetDist."""
 
 from collections.abc import Mapping, Sequence
-from itertools import product
-from typing import TYPE_CHECKING, Any
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float
 
 from jaxemu.core.checks import unknown_name
 
 if TYPE_CHECKING:
+    from getdist import MCSamples
     from matplotlib.figure import Figure
-
-_CELLS = 64
-_LEVELS = (0.95, 0.68)
 
 
 def corner(
@@ -28,73 +25,67 @@ def corner(
         names: The parameters to show; by default those that all the chains have.
         truth: Values to mark.
     """
-    from matplotlib.figure import Figure
+    from getdist import plots
+    from matplotlib import pyplot
 
     if not chains or not all(hasattr(chain, "keys") for chain in chains.values()):
         raise ValueError('Give each chain under a label: corner({"label": chain}).')
-    shared = [
-        name for name in next(iter(chains.values())) if all(name in c for c in chains.values())
-    ]
-    names, truth = list(shared if names is None else names), truth or {}
-    for name in names:
-        if name not in shared:
-            raise ValueError(unknown_name(name, shared))
+    first = next(iter(chains.values()))
+    shared = [name for name in first if all(name in chain for chain in chains.values())]
+    names = list(shared if names is None else names)
+    if unknown := [name for name in names if name not in shared]:
+        raise ValueError(unknown_name(unknown[0], shared))
     if not names:
         raise ValueError("There is no parameter to plot.")
-    side = 1.5 + 1.6 * len(names)
-    figure = Figure(figsize=(side, side))
-    figure.subplots_adjust(0.9 / side, 0.7 / side, 0.98, 0.98, wspace=0.06, hspace=0.06)
-    grid = figure.add_gridspec(len(names), len(names))
-    spans = {name: _span([c[name] for c in chains.values()], truth.get(name)) for name in names}
-    for (row, y), (column, x) in product(enumerate(names), repeat=2):
-        if column > row:
-            continue
-        axes, shown = figure.add_subplot(grid[row, column]), [x] if row == column else [x, y]
-        for index, chain in enumerate(chains.values()):
-            _draw(axes, np.stack([chain[name] for name in shown], axis=1), f"C{index}")
-        for name, mark, limits in zip(shown, (axes.axvline, axes.axhline), "xy", strict=False):
-            axes.set(**{f"{limits}lim": spans[name]})
-            if name in truth:
-                mark(truth[name], color="0.3", linewidth=0.8, linestyle="--")
-        _label(axes, x if row == len(names) - 1 else "", y if row and not column else "")
+
+    # GetDist reads names as LaTeX and as patterns, so it gets stand-ins and the text is set after.
+    keys = {f"p{index}": name for index, name in enumerate(names)}
+    marks = {key: truth[name] for key, name in keys.items() if truth and name in truth}
+    colours = [f"C{index}" for index in range(len(chains))]
+    plotter = plots.get_subplot_plotter(subplot_size=max(1.8, 3.5 / len(names)))
+    plotter.triangle_plot(
+        [_samples(chain, keys) for chain in chains.values()],
+        filled=True,
+        contour_colors=colours,
+        markers=marks,
+        legend_labels=[],
+        param_limits={key: _span(chains, name, marks.get(key)) for key, name in keys.items()},
+    )
+    for index, name in enumerate(names):
+        plotter.subplots[-1, index].set_xlabel(name, parse_math=False)
+        plotter.subplots[index, 0].set_ylabel(name if index else "", parse_math=False)
     if any(chains):
-        lines = figure.axes[0].lines[: len(chains)]
-        legend = figure.legend(lines, list(chains), frameon=False, fontsize="small")
-        for text in legend.get_texts():
+        lines = plotter.subplots[0, 0].lines[: len(chains)]
+        for text in plotter.fig.legend(lines, list(chains), frameon=False).get_texts():
             text.set_parse_math(False)
-    return figure
+    pyplot.close(plotter.fig)  # or pyplot would keep it alive, and a notebook show it twice
+    return plotter.fig
 
 
-def _span(draws: Sequence[np.ndarray], truth: float | None) -> tuple[float, float]:
-    ends = [end for x in draws for end in np.quantile(x, [0.0005, 0.9995])]
-    ends += [] if truth is None else [truth]
+def _samples(chain: Mapping[str, np.ndarray], keys: Mapping[str, str]) -> "MCSamples":
+    """The draws as GetDist holds them, each name under its key."""
+    from getdist import MCSamples
+
+    columns = {key: np.asarray(chain[name], float) for key, name in keys.items()}
+    if constant := [keys[key] for key, draws in columns.items() if not np.ptp(draws)]:
+        raise ValueError(
+            f"{constant[0]} has the same value in every draw. Leave it out of `names`."
+        )
+    # With these as edges, a posterior that runs into a prior's edge does not fade out before it.
+    ranges = {key: (draws.min(), draws.max()) for key, draws in columns.items()}
+    settings = {"smooth_scale_1D": 0.3}  # in standard deviations; the automatic width fails if flat
+    with redirect_stdout(None):  # GetDist reports that it removed no burn-in
+        return MCSamples(
+            samples=list(columns.values()), names=list(keys), ranges=ranges, settings=settings
+        )
+
+
+def _span(
+    chains: Mapping[str, Mapping[str, np.ndarray]], name: str, truth: float | None
+) -> tuple[float, float]:
+    """The ends of an axis that shows 99.9% of each chain, and the truth."""
+    ends = [end for chain in chains.values() for end in np.quantile(chain[name], [0.0005, 0.9995])]
+    if truth is not None:
+        margin = 0.03 * np.ptp([*ends, truth])
+        ends += [truth - margin, truth + margin]
     return min(ends), max(ends)
-
-
-def _draw(axes: Any, points: Float[np.ndarray, "n k"], colour: str) -> None:
-    from scipy.ndimage import gaussian_filter
-
-    # The cells end at the outermost draws and the kernel is mirrored there, so that a posterior
-    # which runs into a prior's edge does not fade out before it.
-    counts, edges = np.histogramdd(points, _CELLS)
-    centres = [(edge[1:] + edge[:-1]) / 2 for edge in edges]
-    correlation = np.corrcoef(points.T)[0, 1] if points.shape[1] == 2 else 0.0
-    narrowest = points.std(0) * np.sqrt(max(1 - correlation**2, 0))
-    width = 0.8 * len(points) ** (-1 / 6) * narrowest / [edge[1] - edge[0] for edge in edges]
-    density = gaussian_filter(counts, np.maximum(width, 0.7), mode="reflect")
-    if len(centres) == 1:
-        axes.plot(centres[0], density / density.max(), color=colour)
-        axes.set(ylim=(0, 1.1), yticks=[])
-        return
-    descending = np.sort(density.ravel())[::-1]
-    levels = descending[np.searchsorted(np.cumsum(descending) / descending.sum(), _LEVELS)]
-    for level in levels:
-        axes.contourf(*centres, density.T, [level, np.inf], colors=colour, alpha=0.25)
-    axes.contour(*centres, density.T, np.unique(levels), colors=colour, linewidths=0.8)
-
-
-def _label(axes: Any, x: str, y: str) -> None:
-    axes.set_xlabel(x, parse_math=False)
-    axes.set_ylabel(y, parse_math=False)
-    axes.locator_params(axis="both" if len(axes.get_yticks()) else "x", nbins=3)
-    axes.tick_params(labelbottom=bool(x), labelleft=bool(y), labelsize=8)

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from jaxemu.analysis import Expectation, Validation
+from jaxemu.numerics.nuts import REPORT_R_HAT
 
 Status = Literal["good", "warning", "neutral"]
 
@@ -15,8 +16,7 @@ ERROR_BARS = "Do the error bars hold?"
 CHAINS = "Did the chains converge?"
 RUNS = "Does any run look wrong?"
 
-# What counts as converged.
-_MOST_R_HAT = 1.05
+# What counts as converged, besides an R-hat of at most REPORT_R_HAT.
 _LEAST_ESS = 50
 _MOST_DIVERGENT = 0.01  # as a share of the draws
 
@@ -165,7 +165,7 @@ def chains(diagnostics: Mapping[str, Any] | None) -> Finding:
         f"The largest R-hat is {r_hat:.3f} and the smallest effective sample size {ess:.0f}; "
         f"{divergences} of {draws} draws diverged."
     )
-    if r_hat <= _MOST_R_HAT and ess >= _LEAST_ESS and divergences <= _MOST_DIVERGENT * draws:
+    if r_hat <= REPORT_R_HAT and ess >= _LEAST_ESS and divergences <= _MOST_DIVERGENT * draws:
         return Finding(CHAINS, "good", "Yes.", detail)
     advice = " Held-out errors still stand; fit with another seed to compare."
     return Finding(CHAINS, "warning", "Not fully.", detail + advice)

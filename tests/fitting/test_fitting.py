@@ -27,7 +27,7 @@ def test_the_same_seed_gives_the_same_model_and_no_setting_changes(toy, toy_emul
 
 
 def test_ctrl_c_during_sampling_stops_the_chains_and_changes_nothing(toy, monkeypatch):
-    y, chain, started = toy.run(toy.theta), hmc._chain, []
+    y, chain, started = toy.run(toy.theta), hmc.advance, []
 
     def interrupted(*arguments):
         started.append(None)
@@ -35,7 +35,7 @@ def test_ctrl_c_during_sampling_stops_the_chains_and_changes_nothing(toy, monkey
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return chain(*arguments)
 
-    monkeypatch.setattr(hmc, "_chain", interrupted)
+    monkeypatch.setattr(hmc, "advance", interrupted)
     with pytest.raises(KeyboardInterrupt):
         jaxemu.fit(toy.space, toy.theta, y, transform="log")
     assert len(started) <= 2 and not jax.enable_x64.value

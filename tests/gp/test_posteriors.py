@@ -1,12 +1,10 @@
 import jax
 import numpy as np
 import pytest
-from scipy import optimize, special, stats
+from scipy import special, stats
 
 from jaxemu.fitting import paper
 from jaxemu.fitting.estimate import Training
-from jaxemu.numerics import nuts as hmc
-from jaxemu.numerics.optimize import laplace_factor, minimise
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -34,31 +32,3 @@ def test_the_papers_posterior_equals_its_formula_in_scipy():
     points = np.array([4.5, 0, 2, 2, 0, 2, 2]) + 0.5 * rng.normal(size=(4, 7))
     offsets = [jax.jit(paper.potential)(point, data) + log_posterior(point) for point in points]
     assert np.ptp(offsets) < 1e-5
-
-
-def test_the_optimiser_finds_a_known_minimum_and_its_curvature():
-    def objective(point):
-        return optimize.rosen(point), optimize.rosen_der(point)
-
-    mode, _ = minimise(objective, np.array([-1.2, 1.0]), tolerance=1e-12)
-    np.testing.assert_allclose(mode, 1, atol=1e-4)
-    factor = laplace_factor(objective, mode)
-    np.testing.assert_allclose(
-        np.linalg.inv(factor @ factor.T), optimize.rosen_hess(mode), rtol=1e-3
-    )
-
-
-def log_gamma(x, shape):
-    return (jax.numpy.exp(x) - shape * x).sum()
-
-
-def test_chains_have_the_moments_of_a_skewed_target_and_repeat_with_their_seed():
-    shape = np.array([2.0, 30.0])
-    target = hmc.Target(shape, np.log(shape), np.diag(shape**-0.5))
-    (chains,), (again,) = (hmc.sample(log_gamma, [target], 0, draws=2000) for _ in range(2))
-    np.testing.assert_array_equal(chains.draws, again.draws)
-    np.testing.assert_allclose(chains.draws.mean((0, 1)), special.digamma(shape), atol=0.07)
-    np.testing.assert_allclose(chains.draws.var((0, 1)), special.polygamma(1, shape), rtol=0.15)
-    assert hmc.diagnostics([chains])["r_hat"] < 1.01
-    apart = chains._replace(draws=chains.draws + np.array([0, 3])[:, None, None])
-    assert hmc.diagnostics([apart])["r_hat"] > 1.5

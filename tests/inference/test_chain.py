@@ -5,6 +5,7 @@ import math
 import getdist
 import numpy as np
 import pytest
+from matplotlib import pyplot
 from scipy.signal import lfilter
 
 from jaxemu.inference import Chain, corner
@@ -73,10 +74,21 @@ def test_contours_hold_68_and_95_percent(chain):
     figure = chain.corner(["omega_m", "y"], truth={"y": 0.0})
     assert len(figure.axes) == 3
     points = np.stack([chain["omega_m"], chain["y"]], axis=1)
-    outlines = figure.axes[1].collections[-1].get_paths()
-    assert [path.contains_points(points).mean() for path in outlines] == pytest.approx(
-        [0.95, 0.68], abs=0.025
-    )
+    (panel,) = [axes for axes in figure.axes if axes.get_ylabel() == "y"]
+    assert panel.get_xlabel() == "omega_m"
+    # A band's hole counts as inside it.
+    bands = [path.contains_points(points).mean() for path in panel.collections[0].get_paths()]
+    assert bands == pytest.approx([0.95, 0.68], abs=0.025)
+
+
+def test_a_corner_plot_prints_nothing_and_leaves_no_figure_open(chain, capsys):
+    before = pyplot.get_fignums()
+    low, high = chain.corner(["y"], truth={"y": 20.0}).axes[0].get_xlim()
+    assert low < 0 < 20 < high
+    assert pyplot.get_fignums() == before
+    assert not capsys.readouterr().out
+    with pytest.raises(ValueError, match="one has the same value"):
+        chain.with_derived(one=lambda s: s["y"] ** 0).corner()
 
 
 def test_names_and_labels_are_drawn_as_text(chain):

@@ -1,6 +1,10 @@
+import contextlib
+import itertools
 import os
+import signal
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +15,7 @@ from scipy import stats
 
 from jaxemu import Range, Space
 from jaxemu.inference import ConvergenceWarning, Likelihood, Posterior, fisher, maximize, sample
-from jaxemu.inference.sampling import _safe_threads
+from jaxemu.numerics import nuts
 
 
 @pytest.mark.parametrize("library", ["numpyro", "blackjax"])
@@ -114,27 +118,56 @@ def test_intervals_cover_the_truth_at_the_right_rate_without_recompiling(curved)
         assert ((low <= covered) & (covered <= high)).all(), covered
 
 
-def test_chains_take_turns_if_the_model_factorises_a_batch(curved):
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.filterwarnings("ignore::jaxemu.inference.ConvergenceWarning")
+def test_chains_run_at_once_unless_the_model_factorises_a_batch(batched, monkeypatch):
     def model(params):
-        return jax.jit(jnp.linalg.cholesky)(params["a"] * jnp.ones((2, 1, 1)))
+        matrices = params["a"] * jnp.ones((2, 1, 1) if batched else (1, 1))
+        return jax.jit(jnp.linalg.cholesky)(matrices).sum()[None]
 
-    batched = Posterior(Likelihood(model, [1.0, 1.0], np.eye(2)), {"a": (1, 2)})
-    assert _safe_threads(batched) == (1 if jax.default_backend() == "cpu" else os.cpu_count())
-    assert _safe_threads(curved[0]) == os.cpu_count()
+    advance = nuts.advance
+    meeting = threading.Barrier(2, timeout=3)
+
+    def advance_after_meeting(*arguments):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            meeting.wait()  # a chain that runs alone waits in vain, which breaks the barrier
+        return advance(*arguments)
+
+    monkeypatch.setattr(nuts, "advance", advance_after_meeting)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    posterior = Posterior(Likelihood(model, [2.0], np.eye(1)), {"a": (1, 2)})
+    sample(posterior, "blackjax", chains=2, warmup=50, draws=50)
+    assert meeting.broken == (batched and jax.default_backend() == "cpu")
+
+
+def test_ctrl_c_stops_the_chains(linear, monkeypatch):
+    advance = nuts.advance
+    calls = itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return advance(*arguments)
+
+    monkeypatch.setattr(nuts, "advance", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sample(linear.posterior, chains=4)
+    assert next(calls) <= 4  # no chain began a second block
 
 
 ON_TWO_DEVICES = """
 import threading
 import jax
-from jaxemu.inference import Likelihood, Posterior, sample, sampling
+from jaxemu.inference import Likelihood, Posterior, sample
+from jaxemu.numerics import nuts
 
-used, advance, together = set(), sampling.advance, threading.Barrier(2, timeout=120)
+used, advance, together = set(), nuts.advance, threading.Barrier(2, timeout=120)
 def spy(*arguments):
     together.wait()  # chains that took turns would never both get here
-    stretch = advance(*arguments)
-    used.update(stretch.theta.devices())
-    return stretch
-sampling.advance = spy
+    block, step_size = advance(*arguments)
+    used.update(step_size.devices())
+    return block, step_size
+nuts.advance = spy
 
 with jax.enable_x64():
     likelihood = Likelihood(lambda p: p["a"][None], [1e6], [[1e-6]])
