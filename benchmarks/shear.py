@@ -13,6 +13,7 @@ from benchmarks import _ccl_shear as by_ccl
 from benchmarks._problems import NZ, PARAMS, SCALES, Z
 from benchmarks.harness import Row, best_time, time_once
 from jaxemu import cosmo, inference
+from jaxemu.numerics.nuts import r_hat_and_ess
 
 FEEDBACK = {"log10_T_agn": 7.8}
 ELL = np.geomspace(20, 5000, 64)

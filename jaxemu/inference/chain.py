@@ -1,4 +1,4 @@
-"""Named samples, their diagnostics, and GetDist's files."""
+"""The result of sampling: named draws, their diagnostics, and files for GetDist."""
 
 import dataclasses
 import math

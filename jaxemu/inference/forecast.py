@@ -15,7 +15,10 @@ from jaxemu.inference.posterior import Posterior, require_posterior
 
 
 class Forecast(NamedTuple):
-    """Information about the free parameters at one point, from each source."""
+    """The Fisher matrix of the free parameters at `centre`, as a sum of three terms.
+
+    mu is the model's mean and C the covariance. A subscript is a derivative by that parameter.
+    """
 
     names: tuple[str, ...]
     centre: Float[np.ndarray, " d"]
@@ -25,6 +28,7 @@ class Forecast(NamedTuple):
 
     @property
     def matrix(self) -> Float[np.ndarray, "d d"]:
+        """The whole Fisher matrix, in the order of `names`."""
         return self.from_mean + self.from_covariance + self.from_prior
 
     @property
@@ -33,9 +37,7 @@ class Forecast(NamedTuple):
         scale = np.sqrt(np.diag(self.matrix).clip(np.finfo(float).tiny))
         values, vectors = np.linalg.eigh(self.matrix / scale / scale[:, None])
         if values[0] < 1e-11:
-            loose = [
-                n for n, part in zip(self.names, vectors[:, 0], strict=True) if abs(part) > 0.2
-            ]
+            loose = np.array(self.names)[abs(vectors[:, 0]) > 0.2]
             raise ValueError(
                 f"A combination of {', '.join(loose)} is not constrained. Hold one of them fixed, "
                 "or give it a Gaussian prior."
@@ -57,13 +59,14 @@ class Forecast(NamedTuple):
 def fisher(posterior: Posterior, params: Named) -> Forecast:
     """The Fisher matrix at `params`. It does not depend on the data.
 
-    The model's error counts as noise, at its value there: how it varies is not information.
+    The model's error is added to the covariance, but is held at its value at `params`. How that
+    error varies tells nothing about the parameters.
     """
     theta = require_posterior(posterior).stack(params)
     if theta.ndim != 1:
         raise ValueError("Give one value for each parameter.")
     likelihood = posterior.likelihood
-    likelihood.named(posterior.complete(theta))
+    likelihood.named(posterior.complete(theta))  # raises if the point is outside a domain
     slopes, changes, prior = (np.asarray(x, float) for x in call(_derivatives, posterior, theta))
     if not np.isfinite(slopes.sum() + changes.sum() + prior.sum()):
         raise ValueError("The derivatives are not finite there. Is the point inside the domain?")
@@ -76,9 +79,15 @@ def fisher(posterior: Posterior, params: Named) -> Forecast:
 
 
 def _derivatives(posterior: Posterior, theta: Array) -> tuple[Array, Array, Array]:
-    """Whitened slopes of the mean, C dC^-1 in a well-conditioned basis, and the prior's part."""
-    likelihood, params = posterior.likelihood, posterior.complete(theta)
-    noise, modes = likelihood.noise, likelihood.error_modes(params)
+    """The ingredients of the three terms of a `Forecast`.
+
+    They are the whitened derivatives of the mean; C times the derivatives of C^-1, in a basis where
+    C is well conditioned; and minus the Hessian of the log-prior.
+    """
+    likelihood = posterior.likelihood
+    params = posterior.complete(theta)
+    noise = likelihood.noise
+    modes = likelihood.error_modes(params)
 
     def mean(point: Array) -> Array:
         return likelihood.prediction(posterior.complete(point)).ravel()[likelihood.keep]

@@ -28,11 +28,13 @@ class ConvergenceWarning(UserWarning):
     """A search or a chain should not be trusted as it is."""
 
 
-class _Peak(NamedTuple):
+class Peak(NamedTuple):
+    """A local maximum of the density on unconstrained space."""
+
     potential: float  # minus the log-density
     position: Vector
-    scale: Float[np.ndarray, "d d"]
-    settled: bool
+    scale: Float[np.ndarray, "d d"]  # S, where S S^T is the covariance around it
+    settled: bool  # whether the search had stopped gaining
 
 
 class Optimum(NamedTuple):
@@ -41,13 +43,6 @@ class Optimum(NamedTuple):
     params: dict[str, float]
     log_prob: float
     chi2: float
-
-
-class Peaks(NamedTuple):
-    """Local maxima on unconstrained space, highest first."""
-
-    positions: Float[np.ndarray, "n d"]
-    scale: Float[np.ndarray, "d d"]  # S, where S S^T is the covariance around the highest
 
 
 def maximize(
@@ -62,7 +57,7 @@ def maximize(
     peaks = find_peaks(require_posterior(posterior), starts, rng, start)
     # The Jacobian keeps those peaks away from the priors' edges, but the maximum may lie on one.
     objective = partial(evaluate, posterior, jacobian=False)
-    ends = [_descend(objective, position, peaks.scale, 1e-10) for position in peaks.positions]
+    ends = [_descend(objective, peak.position, peak.scale, 1e-10) for peak in peaks]
     position, potential = min(ends, key=lambda end: end[1])
     (_, (theta, chi2)), _ = call(_value_and_gradient, posterior, position, 0.0)
     return Optimum(posterior.complete(np.asarray(theta).tolist()), -potential, float(chi2))
@@ -76,8 +71,8 @@ def evaluate(posterior: Posterior, position: Vector, jacobian: bool = True) -> t
 
 def find_peaks(
     posterior: Posterior, starts: int, rng: np.random.Generator, start: Named | None = None
-) -> Peaks:
-    """Search from several points, and drop the peaks that are negligible beside the highest."""
+) -> list[Peak]:
+    """The peaks reached from several points, highest first, without those that are negligible."""
     objective = partial(evaluate, posterior)
     if start is None:
         candidates = rng.normal(size=(max(_CANDIDATES, starts), len(posterior.names)))
@@ -89,8 +84,7 @@ def find_peaks(
     if not ends[0].settled:
         message = "The search for the peak was still climbing. Start nearer, or use float64."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    kept = [end.position for end in ends if end.potential < ends[0].potential + _NEGLIGIBLE_PEAK]
-    return Peaks(np.array(kept), ends[0].scale)
+    return [end for end in ends if end.potential < ends[0].potential + _NEGLIGIBLE_PEAK]
 
 
 def _value_and_gradient(posterior: Posterior, position: Array, weight: Array) -> Any:
@@ -139,7 +133,7 @@ def _descend(
     return position + scale @ x, value
 
 
-def _find_peak(objective: Objective, position: Vector) -> _Peak:
+def _find_peak(objective: Objective, position: Vector) -> Peak:
     """Search, and measure the curvature afresh until that stops helping: a degeneracy may curve."""
     position, value = _descend(objective, position, np.eye(len(position)))
     for _ in range(_ROUNDS):
@@ -147,5 +141,5 @@ def _find_peak(objective: Objective, position: Vector) -> _Peak:
         scale = laplace_factor(objective, position)
         position, value = _descend(objective, position, scale)
         if before - value < _SETTLED:
-            return _Peak(value, position, scale, settled=True)
-    return _Peak(value, position, scale, settled=False)
+            break
+    return Peak(value, position, scale, settled=before - value < _SETTLED)

@@ -1,8 +1,9 @@
 """The integral of the priors over the region that the models allow, which normalises them.
 
-Each parameter in turn contributes its prior's mass within its bounds, given those before it, and
-is then drawn from within them (Genz 1992). For a box that is the same product at every draw, and
-so exact. A limit on several parameters is averaged over quasi-random draws, to about 1e-5.
+The method is that of Genz (1992). The parameters are taken in turn. Each contributes its prior's
+mass between its bounds, given those before it, and is then drawn from between those bounds. For a
+box the product is the same at every draw, so it is exact. A limit on several parameters is averaged
+over quasi-random draws, to about 1e-5.
 """
 
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from jaxtyping import Float
 from scipy.special import logsumexp
 
 from jaxemu.inference.region import Region
+from jaxemu.numerics.quadrature import gauss_legendre
 
 _DRAWS = 2**16
 _CORRELATED_DRAWS = 2**18  # these are random, and give the mass to about 1e-3
@@ -36,7 +38,11 @@ def log_mass(
     supports: Mapping[str, Bounds],
     draws: Mapping[str, np.ndarray],
 ) -> float:
-    """ln of the integral over `region` of the product of `distributions`, and of 1 for the rest."""
+    """The logarithm of the integral over `region` of the product of `distributions`.
+
+    A parameter without a distribution has a density of 1. `supports` holds the bounds of each prior
+    before the region cuts it, and `draws` holds draws from it.
+    """
     cut = {name for name in region.names if region.box[name] != supports.get(name)}
     cut |= region.linked
     tables = {
@@ -91,15 +97,15 @@ def _log_density(distribution: Any, points: Float[np.ndarray, "n d"]) -> Float[n
 
 
 def _tabulate(distribution: Any, bounds: Bounds, draws: np.ndarray) -> _Cumulative:
-    """Gauss-Legendre quadrature, in cells that follow the draws of however narrow a prior."""
+    """The cumulative mass, by quadrature. The cells follow the draws, to resolve a narrow prior."""
     centre = np.median(draws)
     widening = np.median(abs(draws - centre)) * np.sinh(np.linspace(-12, 12, _CELLS))
     edges = np.unique(np.r_[np.linspace(*bounds, _CELLS), draws, centre + widening].clip(*bounds))
-    nodes, weights = np.polynomial.legendre.leggauss(3)
-    half = np.diff(edges)[:, None] / 2
-    log_density = _log_density(distribution, (edges[:-1, None] + half * (1 + nodes)).reshape(-1, 1))
+    nodes, weights = gauss_legendre(3)
+    widths = np.diff(edges)[:, None]
+    log_density = _log_density(distribution, (edges[:-1, None] + widths * nodes).reshape(-1, 1))
     log_unit = float(np.nan_to_num(log_density.max()))
-    masses = (half * np.exp(log_density - log_unit).reshape(len(half), -1)) @ weights
+    masses = (widths * np.exp(log_density - log_unit).reshape(len(widths), -1)) @ weights
     return _Cumulative(edges, np.r_[0, masses.cumsum()], log_unit)
 
 
@@ -108,7 +114,7 @@ def _weighted_draws(
 ) -> tuple[Float[np.ndarray, "n d"], Float[np.ndarray, " n"]]:
     """Importance samples of a prior on several parameters, and their log-weights.
 
-    Some are uniform in the box, which may lie where the prior's own draws seldom go.
+    If most of the prior's own draws miss the box, half of the samples are uniform in the box.
     """
     own = jax.jit(lambda key: distribution.sample(key, (_CORRELATED_DRAWS,)))(jax.random.key(seed))
     own = np.asarray(own, float).reshape(_CORRELATED_DRAWS, -1)

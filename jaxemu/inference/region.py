@@ -1,4 +1,4 @@
-"""The region that parameters may take, and a smooth map onto it from all of R^d."""
+"""The region where the parameters are allowed, and a smooth map onto it from all of R^d."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ _FEWEST_POINTS = 64
 
 
 class Limit(NamedTuple):
-    """low <= sum(factor * parameter) <= high."""
+    """A linear limit: low <= sum(factor * parameter) <= high. `terms` holds the factors."""
 
     terms: Mapping[str, float]
     low: float
@@ -29,9 +29,14 @@ class Limit(NamedTuple):
 class Region:
     """A box cut by linear limits.
 
-    A parameter with two bounds is low + (high - low) Phi(u), so a uniform prior becomes a standard
-    normal, and whatever the data leave unconstrained is as easy to sample as can be. A limit on
-    several parameters bounds the last of them, given the others.
+    Samplers and optimisers work in unconstrained coordinates u. A parameter with two bounds is
+    low + (high - low) Phi(u), where Phi is the normal distribution function. A uniform prior then
+    becomes a standard normal, which is easy to sample. A parameter with one bound is a softplus of
+    u, and one with none is linear in u. A limit on several parameters bounds the last of them in
+    `order`, given the others.
+
+    Args:
+        draws: Draws from the priors, which set the scale of each parameter that lacks a bound.
     """
 
     def __init__(
@@ -49,13 +54,14 @@ class Region:
         self._joint: dict[str, list[Limit]] = {}
         for limit in sorted(joint, key=lambda limit: max(map(self.order.index, limit.terms))):
             self._joint.setdefault(max(limit.terms, key=self.order.index), []).append(limit)
-        self._low, self._high = np.array(list(self.box.values())).T
-        self._closed = np.isfinite(self._low) & np.isfinite(self._high)
-        self._side = np.isfinite(self._low) * 1.0 - np.isfinite(self._high)  # +-1 if one-sided
-        self._origin, self._scale = np.array([self._placement(n, draws) for n in self.names]).T
+        low, high = np.array(list(self.box.values())).T
+        origin, scale = np.array([self._placement(name, draws) for name in self.names]).T
+        side = np.isfinite(low) * 1.0 - np.isfinite(high)  # 1 if bounded only below, -1 only above
+        self._table = np.array([low, high, origin, scale, side])
+        self._closed = np.isfinite(low) & np.isfinite(high)
         alone = [name not in self._joint for name in self.names]
         normal = 0.5 * math.log(2 * math.pi) * self._closed.sum()
-        self._log_stretch = float(np.log(self._scale[alone]).sum() - normal)
+        self._log_constant = float(np.log(scale[alone]).sum() - normal)
 
     def interval(self, name: str, earlier: Mapping[str, Any]) -> tuple[Any, Any]:
         """A parameter's bounds, given those before it in `order`."""
@@ -72,11 +78,10 @@ class Region:
 
     def constrain(self, u: Float[Array, " d"]) -> tuple[Float[Array, " d"], Float[Array, ""]]:
         """The parameters at `u`, and the logarithm of the map's Jacobian."""
-        origin, scale, side = (
-            np.array(x, u.dtype) for x in (self._origin, self._scale, self._side)
-        )
-        fraction, open_ended = ndtr(u), u
-        log_jacobian = self._log_stretch - 0.5 * (jnp.where(self._closed, u, 0) ** 2).sum()
+        lowest, highest, origin, scale, side = self._table.astype(u.dtype)
+        fraction = ndtr(u)
+        open_ended = u
+        log_jacobian = self._log_constant - 0.5 * (jnp.where(self._closed, u, 0) ** 2).sum()
         if side.any():
             open_ended = jnp.where(side != 0, side * jax.nn.softplus(u), u)
             log_jacobian += jnp.where(side != 0, jax.nn.log_sigmoid(u), 0).sum()
@@ -87,14 +92,11 @@ class Region:
             theta = theta.at[index].set(low + (high - low) * fraction[index])
             log_jacobian += jnp.log(jnp.maximum(high - low, 0))
         # Rounding must not carry a parameter past its bound.
-        low, high = np.array(self._low, u.dtype), np.array(self._high, u.dtype)
-        return theta + jax.lax.stop_gradient(theta.clip(low, high) - theta), log_jacobian
+        return theta + jax.lax.stop_gradient(theta.clip(lowest, highest) - theta), log_jacobian
 
     def unconstrain(self, theta: Float[Array, " d"]) -> Float[Array, " d"]:
         """The inverse of `constrain`."""
-        origin, scale, side = (
-            np.array(x, theta.dtype) for x in (self._origin, self._scale, self._side)
-        )
+        _, _, origin, scale, side = self._table.astype(theta.dtype)
         reduced = (theta - origin) / scale
         for name in self._joint:
             index = self.names.index(name)
@@ -106,12 +108,14 @@ class Region:
         return jnp.where(self._closed, ndtri(reduced.clip(edge, 1 - edge)), open_ended)
 
     def contains(self, theta: Float[Array, " d"]) -> Bool[Array, ""]:
+        """Whether one point is in the region."""
         return self._holds(dict(zip(self.names, theta, strict=True)))
 
     def inside(self, draws: Mapping[str, np.ndarray], count: int) -> Float[np.ndarray, "n d"]:
-        """Those of the priors' `count` draws that lie inside. Names without draws are uniform.
+        """Those of the priors' `count` draws that lie inside. A name without draws is uniform.
 
-        If too few do, as when only a prior's far tail is kept, the points spread over the region.
+        Too few may, as when only a prior's far tail is kept. Then the result is `count` points
+        spread over the whole region.
         """
         rng = np.random.default_rng(1)
         named = {
@@ -132,7 +136,7 @@ class Region:
         return inside
 
     def _placement(self, name: str, draws: Mapping[str, np.ndarray]) -> tuple[float, float]:
-        """The origin and the scale of a parameter's map: its bounds, or else its prior's."""
+        """The origin and scale of a parameter's map, from its bounds or else from its prior."""
         low, high = self.box[name]
         if math.isfinite(high - low):
             return low, high - low

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.extend.core import subjaxprs
 from jaxtyping import Array, Float
 
 from jaxemu._jax.chunks import over_rows
@@ -15,7 +16,7 @@ from jaxemu._jax.dispatch import call
 from jaxemu.core.checks import require_integer
 from jaxemu.core.function import Named
 from jaxemu.inference.chain import Chain
-from jaxemu.inference.optimize import ConvergenceWarning, Peaks, evaluate, find_peaks
+from jaxemu.inference.optimize import ConvergenceWarning, Peak, evaluate, find_peaks
 from jaxemu.inference.posterior import Posterior, require_posterior
 from jaxemu.numerics import nuts
 from jaxemu.numerics.optimize import is_finite
@@ -42,6 +43,7 @@ def sample(
     over the local devices.
 
     Args:
+        library: Whose NUTS makes the transitions.
         draws, warmup: Transitions in each chain. Warm-up is rounded up to a multiple of 50.
         start: Where the optimiser starts, in place of random points of the prior.
         target_acceptance: Raise it towards 1 if there are divergences.
@@ -61,7 +63,7 @@ def sample(
     first = _first_positions(posterior, peaks, chains, rng)
     (result,) = nuts.sample(
         _potential,
-        [nuts.Target(posterior, first, peaks.scale, partial(evaluate, posterior))],
+        [nuts.Target(posterior, first, peaks[0].scale, partial(evaluate, posterior))],
         seed,
         library=library,
         chains=chains,
@@ -101,29 +103,24 @@ def _safe_threads(posterior: Posterior) -> int:
     `jaxemu.numerics.linalg` says why, and its own functions never do.
     """
     program = jax.make_jaxpr(posterior.log_density)(np.zeros(len(posterior.names)))
-    if jax.default_backend() == "cpu" and _factorises_batches(program):
+    if jax.default_backend() == "cpu" and _factorises_batches(program.jaxpr):
         return 1
     return max(jax.local_device_count(), os.cpu_count() or 1)
 
 
 def _factorises_batches(program: Any) -> bool:
-    """Whether a jaxpr, or one nested in it, factorises a stack of matrices."""
-    for equation in program.eqns:
-        if equation.primitive.name in _FACTORISATIONS and equation.invars[0].aval.ndim > 2:
-            return True
-        if any(
-            _factorises_batches(x) for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")
-        ):
-            return True
-    return False
+    """Whether a traced program, or one nested in it, factorises a stack of matrices."""
+    steps = [step for step in program.eqns if step.primitive.name in _FACTORISATIONS]
+    is_batched = any(step.invars[0].aval.ndim > 2 for step in steps)
+    return is_batched or any(map(_factorises_batches, subjaxprs(program)))
 
 
 def _first_positions(
-    posterior: Posterior, peaks: Peaks, chains: int, rng: np.random.Generator
+    posterior: Posterior, peaks: list[Peak], chains: int, rng: np.random.Generator
 ) -> Float[np.ndarray, "chains d"]:
-    """Points around the peaks, more spread out than the posterior so that R-hat can see a fault."""
-    centres = np.resize(peaks.positions, (chains, len(peaks.scale)))
-    points = centres + 1.5 * rng.normal(size=centres.shape) @ peaks.scale.T
+    """Points around the peaks. R-hat needs them to be more spread out than the posterior."""
+    centres = np.array([peaks[chain % len(peaks)].position for chain in range(chains)])
+    points = centres + 1.5 * rng.normal(size=centres.shape) @ peaks[0].scale.T
     usable = [is_finite(*evaluate(posterior, point)) for point in points]
     return np.where(np.array(usable)[:, None], points, centres)
 

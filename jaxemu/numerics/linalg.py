@@ -1,9 +1,9 @@
 """Factorisations and triangular solves that are safe in any batch. Leading axes broadcast.
 
-On a CPU, jaxlib deals a stack of matrices out to XLA's threads, and waits for them on one of those
-same threads. Once every thread is waiting in such a call, the program hangs for ever; with two
-cores, two calls are enough. Here LAPACK gets one matrix at a time, under `vmap` and in derivatives
-of every order too. An accelerator gets the whole stack.
+On a CPU, jaxlib shares a stack of matrices among XLA's threads, and one of those same threads waits
+for the results. If every thread is waiting in such a call, the program hangs for ever. With two
+cores, two calls are enough. Here LAPACK gets one matrix at a time, also under `vmap` and in
+derivatives of every order. An accelerator gets the whole stack.
 """
 
 import math
@@ -29,13 +29,13 @@ def cholesky(matrix: Float[ArrayLike, "*batch n n"]) -> Float[Array, "*batch n n
 def qr(
     matrix: Float[Array, "*batch m n"],
 ) -> tuple[Float[Array, "*batch m n"], Float[Array, "*batch n n"]]:
-    """The orthonormal columns and the upper triangle of a matrix with m >= n."""
+    """Q with orthonormal columns and upper triangular R, whose product is `matrix`; m >= n."""
     basis, upper = _qr.bind(matrix)
     return basis, upper
 
 
 def qr_triangle(matrix: Float[Array, "*batch m n"]) -> Float[Array, "*batch n n"]:
-    """The triangle of `qr` alone, in half the time."""
+    """The R of `qr` alone, in half the time."""
     return _triangle.bind(matrix)[0]
 
 
@@ -57,7 +57,7 @@ def solve_lower(
 
 
 def _stacked(name: str, operation: Callable[..., Sequence[Array]]) -> Primitive:
-    """`operation` as a primitive, on stacks of matrices that all have the same leading axes."""
+    """`operation` as a JAX primitive, on stacks of matrices that have the same leading axes."""
     primitive = Primitive(name)
     primitive.multiple_results = True
 
@@ -102,11 +102,11 @@ def _by_device(function: Callable[..., Any], *stacks: Array, **options: bool) ->
 def _batch(
     primitive: Primitive, axis: Any, stacks: Sequence[Array], places: Sequence[Any], **options: bool
 ) -> Any:
-    """The mapped axis becomes the first axis of every stack."""
+    """The rule for `vmap`: the mapped axis becomes the first axis of every stack."""
     if all(place is None for place in places):
         results = primitive.bind(*stacks, **options)
         return results, [None] * len(results)
-    if places[0] is None:  # one triangle serves the whole batch, as further columns
+    if places[0] is None:  # one matrix solves the whole batch, taken as further columns
         columns = jnp.moveaxis(stacks[1], places[1], -1)
         (solved,) = primitive.bind(stacks[0], jax.lax.collapse(columns, -2), **options)
         return [solved.reshape(columns.shape)], [columns.ndim - 1]

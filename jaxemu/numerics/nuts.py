@@ -78,11 +78,12 @@ def sample(
         threads: How many chains run at once; by default one on each device.
     """
     devices = jax.local_devices()
+    step = partial(advance, potential, library, max_depth)
     runs = []
     for index, target in enumerate(targets):
         own = [devices[(index * chains + chain) % len(devices)] for chain in range(chains)]
-        rng = np.random.default_rng([seed, index])
-        runs.append(_Run(potential, target, library, max_depth, own, rng))
+        objective = target.objective or partial(_value_and_gradient, potential, target.data)
+        runs.append(_Run(step, target._replace(objective=objective), own, [seed, index]))
     pending = runs
     tuning = math.ceil(warmup / BLOCK)
     pool = ThreadPoolExecutor(threads or len(devices))
@@ -132,22 +133,17 @@ class _Transitions(NamedTuple):
 
 
 class _Run:
-    """The chains of one target, as they advance block by block. Each has one of `devices`."""
+    """The chains of one target, as they advance block by block. Each has one of `devices`.
 
-    def __init__(
-        self,
-        potential: Potential,
-        target: Target,
-        library: str,
-        max_depth: int,
-        devices: Sequence[Any],
-        rng: np.random.Generator,
-    ) -> None:
+    `step` is `advance` with its static arguments given.
+    """
+
+    def __init__(self, step: Any, target: Target, devices: list[Any], seed: list[int]) -> None:
         copies = {device: jax.device_put(target.data, device) for device in set(devices)}
         self.data = [copies[device] for device in devices]
-        self.advance = partial(advance, potential, library, max_depth)
-        self.objective = target.objective or partial(_value_and_gradient, potential, self.data[0])
-        self.rng = rng
+        self.advance = step
+        self.objective: Any = target.objective
+        self.rng = np.random.default_rng(seed)
         self.positions = np.broadcast_to(target.start, (len(devices), len(target.scale)))
         self.scale = target.scale
         self.step_size = 0.5

@@ -1,4 +1,4 @@
-"""Quadrature rules, roots and a small linear solver that the physics shares."""
+"""Quadrature rules, a root finder and a small linear solver."""
 
 from collections.abc import Callable
 
@@ -11,14 +11,18 @@ from jaxemu._jax.precision import matmul
 
 
 def gauss_legendre(n: int) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
-    """Nodes and weights on [0, 1]."""
+    """The nodes and weights of n-point Gauss-Legendre quadrature on [0, 1]."""
     nodes, weights = np.polynomial.legendre.leggauss(n)
     return (nodes + 1) / 2, weights / 2
 
 
 def wavenumber_grid(n: int = 192) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
-    """k from 1e-4 to 1e5 /Mpc, densest among the baryon wiggles, and weights for d ln k."""
-    centre, width = np.log(0.2), 1.5
+    """Wavenumbers from 1e-4 to 1e5 /Mpc, and their weights in an integral over ln k.
+
+    They lie closest together near 0.2 /Mpc, among the baryon acoustic oscillations.
+    """
+    centre = np.log(0.2)
+    width = 1.5
     ends = np.arcsinh((np.log([1e-4, 1e5]) - centre) / width)
     t, step = np.linspace(ends[0], ends[1], n, retstep=True)
     return np.exp(centre + width * np.sinh(t)), width * np.cosh(t) * step
@@ -27,7 +31,11 @@ def wavenumber_grid(n: int = 192) -> tuple[Float[np.ndarray, " n"], Float[np.nda
 def newton(
     residual: Callable[[Array], Array], guess: Array, steps: int, max_step: float
 ) -> Float[Array, "*shape"]:
-    """Roots of an elementwise, monotonic `residual`, with implicit derivatives of every order."""
+    """The roots of an elementwise, monotonic `residual`, by `steps` of Newton's method.
+
+    No step is longer than `max_step`. Derivatives of every order come from the implicit function
+    theorem, not from the steps.
+    """
 
     def solve(function: Callable[[Array], Array], start: Array) -> Array:
         def step(_: int, x: Array) -> Array:

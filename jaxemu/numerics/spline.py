@@ -13,28 +13,30 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxemu._jax.precision import einsum
 from jaxemu.core.stored import Stored
 
-MAX_NODES = 4096  # the map to coefficients is a dense solve
+MAX_NODES = 4096  # since the coefficients come from a dense linear solve
 _MAX_CELLS = 4096
-_DENSE_SHARE = 4  # from one point for this many nodes, tabulating every piece pays
+_NODES_PER_POINT = 4  # with more points than this gives, it pays to tabulate every piece
 # The end pieces reach this fraction of the range past the end nodes, so that a node rounded to
 # float32 keeps its second derivative.
 _MARGIN = 1e-5
 
 
 class Spline(Stored, kind="spline"):
-    """Interpolation between `nodes`: not-a-knot, twice differentiable, and straight beyond them.
+    """A not-a-knot cubic spline through `nodes`, continued beyond them as straight lines.
 
-    Values become B-spline `coefficients` once, by a linear map. A point then needs only four of
-    those. Fewer than four nodes give a parabola, a line or a constant.
+    Values at the nodes are turned into B-spline `coefficients` once, by a linear map. The value at
+    any point then needs only four of those. Fewer than four nodes give a parabola, a line or a
+    constant. A piece is the interval on which the spline is one polynomial.
     """
 
     nodes: Float[np.ndarray, " n"]
-    starts: Float[np.ndarray, " pieces"]
+    starts: Float[np.ndarray, " pieces"]  # the left end of each piece
     first: Int[np.ndarray, " pieces"]  # the first coefficient that each piece uses
-    polynomials: Float[np.ndarray, "pieces power order"]  # of its B-splines, in x - start
-    cells: Int[np.ndarray, " cells"]  # the piece at the left of each of many equal cells
+    polynomials: Float[np.ndarray, "pieces power order"]  # each piece's B-splines, in x - start
+    # To find a point's piece, `span` is divided into equal cells, and each cell is bisected.
+    cells: Int[np.ndarray, " cells"]  # the piece at the left edge of each cell
     span: tuple[float, float] = eqx.field(static=True)
-    halvings: int = eqx.field(static=True)  # of the search inside one cell
+    halvings: int = eqx.field(static=True)  # the most bisections that any cell needs
 
     def __init__(self, nodes: Float[ArrayLike, " n"]) -> None:
         x = np.array(nodes, dtype=float)
@@ -71,13 +73,13 @@ class Spline(Stored, kind="spline"):
     def __call__(
         self, coefficients: Float[Array, "*batch rows n"], x: Float[Array, "#rows points"]
     ) -> Float[Array, "*batch rows points"]:
-        """Each row of coefficients at its own row of `x`, or all of them at the one row."""
+        """The curve of each row of coefficients at its own row of `x`, or at the only row."""
         if self.is_sparse(x):
             first, weights = self._local(x)
             terms = (_pick(coefficients[..., None], first + i)[..., 0] for i in range(len(weights)))
             products = [_ranked(w, term) * term for w, term in zip(weights, terms, strict=True)]
             return sum(products[1:], products[0])
-        # Look-ups dominate the cost. With many points, one each into a table of pieces is least.
+        # Look-ups dominate the cost, and a table of the pieces needs only one for each point.
         # The table leaves out the two straight pieces, which would take many operations to add.
         inside = jnp.where(x < self.starts[1], self.starts[1], x)
         inside = jnp.where(x > self.starts[-1], self.starts[-1], inside)
@@ -89,7 +91,7 @@ class Spline(Stored, kind="spline"):
 
     def is_sparse(self, x: Float[Array, "#rows points"]) -> bool:
         """Whether the points are so few that work on every piece would be wasted."""
-        return _DENSE_SHARE * x.shape[-1] < len(self.nodes)
+        return _NODES_PER_POINT * x.shape[-1] < len(self.nodes)
 
     def sum_of_squares(
         self,
@@ -99,14 +101,12 @@ class Spline(Stored, kind="spline"):
     ) -> Float[Array, "rows points"]:
         """The sum over r of factor * curve(x)^2, without interpolating each curve.
 
-        On each piece that is one polynomial, of twice the degree.
+        On each piece that sum is itself one polynomial, of twice the degree.
         """
-        order, n = self.polynomials.shape[-1], len(self.nodes)
+        order = self.polynomials.shape[-1]
         padded = jnp.pad(coefficients, ((0, 0), (0, 0), (0, order)))
-        products = jnp.stack(
-            [coefficients * padded[..., lag : lag + n] for lag in range(order)], -1
-        )
-        bands = einsum("r,rznl->znl", factors, products)
+        products = [coefficients * padded[..., lag : lag - order] for lag in range(order)]
+        bands = einsum("r,rznl->znl", factors, jnp.stack(products, -1))
         left, right = np.triu_indices(order)
         gram = bands[:, self.first[:, None] + left, right - left] * (2.0 - (left == right))
         degree = np.eye(2 * order - 1)[np.add.outer(*[np.arange(order)] * 2)]
@@ -120,7 +120,7 @@ class Spline(Stored, kind="spline"):
     def blend(
         self, coefficients: Float[Array, "*batch n columns"], x: Float[Array, " points"]
     ) -> Float[Array, "*batch points columns"]:
-        """Interpolate between whole rows of coefficients."""
+        """Interpolate along the last axis but one, so that every column shares the points `x`."""
         if len(x) != 1:
             return einsum("pn,...nc->...pc", self.matrix(x), coefficients)
         # One point reads only four rows, and XLA fuses the slices into their sum.
@@ -132,8 +132,9 @@ class Spline(Stored, kind="spline"):
         return sum(terms[1:], terms[0])
 
     def _table(self, coefficients: Float[Array, "*rows n"]) -> Float[Array, "*rows pieces order+1"]:
-        """Each inner piece's polynomial, and last its start."""
-        order, count = self.polynomials.shape[-1], len(self.starts) - 2
+        """For each inner piece, the coefficients of its polynomial and then its start."""
+        order = self.polynomials.shape[-1]
+        count = len(self.starts) - 2
         windows = [coefficients[..., i : i + count] for i in range(order)]
         columns = [
             sum(_ranked(self.polynomials[1:-1, power, i], w) * w for i, w in enumerate(windows))
@@ -146,14 +147,15 @@ class Spline(Stored, kind="spline"):
         piece = self._find(x)
         offset = x - _take(self.starts, piece)
         table = _take(self.polynomials, piece)
-        weights = _horner(
-            [table[..., power, :] for power in range(table.shape[-2])], offset[..., None]
-        )
+        powers = [table[..., power, :] for power in range(table.shape[-2])]
+        weights = _horner(powers, offset[..., None])
         return _take(self.first, piece), [weights[..., i] for i in range(weights.shape[-1])]
 
     def _find(self, x: Any) -> Any:
-        """Each point's piece, by one look-up and then bisection, which few cells need."""
-        xp, (low, high), count = self._namespace(x), self.span, len(self.cells)
+        """The index of each point's piece: a look-up of its cell, and then bisection."""
+        xp = self._namespace(x)
+        low, high = self.span
+        count = len(self.cells)
         cell = xp.fmax(xp.fmin((x - low) * (count / (high - low)), count - 1), 0)
         piece = _take(self.cells, cell.astype(np.int32))
         for halving in reversed(range(self.halvings)):
@@ -179,6 +181,8 @@ def _take(table: Any, index: Any) -> Any:
 def _pick(
     table: Float[Array, "*batch rows n width"], index: Int[Array, "#rows points"]
 ) -> Float[Array, "*batch rows points width"]:
+    """The entries of each row of `table` at its own row of `index`, or at the only row."""
+
     def rows(table: Array) -> Array:
         if len(index) == 1:
             return jax.vmap(_take, (0, None))(table, index[0])
@@ -190,6 +194,7 @@ def _pick(
 
 
 def _horner(powers: Any, x: Any) -> Any:
+    """A polynomial at `x`, from its coefficients with the constant first."""
     value = powers[-1]
     for power in powers[-2::-1]:
         value = value * x + power
@@ -207,11 +212,13 @@ def _pieces(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if len(nodes) == 1:
         return nodes + np.arange(3.0), np.zeros(3, np.int32), np.ones((3, 1, 1))
     knots, _, degree = make_interp_spline(nodes, nodes, k=min(3, len(nodes) - 1)).tck
-    breaks, order = np.unique(knots), degree + 1
+    breaks = np.unique(knots)
+    order = degree + 1
     breaks[[0, -1]] += _MARGIN * np.ptp(nodes) * np.array([-1, 1])
     starts = np.concatenate([[2 * breaks[0] - breaks[1]], breaks])
     first = np.clip(np.arange(len(starts)) - 1, 0, len(nodes) - order).astype(np.int32)
-    # B-splines `order` apart never overlap, so `order` combs of them hold every polynomial.
+    # B-splines that are `order` apart never overlap. A comb is the sum of such a set, and
+    # `order` combs hold every polynomial.
     combs = BSpline(knots, np.eye(order)[np.arange(len(nodes)) % order], degree)
     origins = np.maximum(starts, breaks[0])
     taylor = np.stack([combs(origins, p) / (1, 1, 2, 6)[p] for p in range(order)], axis=1)
