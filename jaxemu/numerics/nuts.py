@@ -295,7 +295,7 @@ def r_hat_and_ess(draws: Float[np.ndarray, "chains draws"]) -> tuple[float, floa
 def _r_hat_and_ess(draws: Array) -> tuple[Array, Array]:
     from blackjax.diagnostics import ess_bulk, rhat
 
-    return jnp.nan_to_num(rhat(draws), nan=jnp.inf), ess_bulk(draws)
+    return jnp.nan_to_num(rhat(draws), nan=jnp.inf, posinf=jnp.inf), ess_bulk(draws)
 
 
 def diagnostics(results: Sequence[Chains]) -> dict[str, float]:
