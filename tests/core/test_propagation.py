@@ -84,10 +84,7 @@ def test_a_spectrum_shares_its_error_with_its_grids_and_with_another_load(pk):
     ratio = jaxemu.from_function(lambda params: pk(params, K, 0.5) / on_grid(params), pk.space)
     row = pk.stack(COSMOLOGY)
     alone = on_grid.predict(row)
-    # Only the small part that is independent between outputs is drawn for each grid.
-    np.testing.assert_allclose(
-        ratio.predict(row).std, 2**0.5 * alone.independent_std / alone.mean, rtol=0.1
-    )
+    assert abs(ratio.predict(row).modes).max() < 1e-3 * abs(alone.modes / alone.mean).max()
 
 
 def test_a_factor_on_a_spectrum_brings_the_error_of_the_emulator_inside_it(emu, pk):
