@@ -14,7 +14,6 @@ from jaxtyping import Array, Float
 
 from jaxemu._jax.tracing import float_type, on_cpu
 from jaxemu.core.function import as_model
-from jaxemu.core.model import Model
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.core.space import Parameters
 
@@ -75,8 +74,8 @@ def counting_from(start: int) -> Iterator[None]:
 
 
 def _result_shape(model: Any, rows: np.ndarray) -> tuple[int, ...]:
-    if isinstance(model, Model):
-        return model.shape
+    if (shape := as_model(model).shape) is not None:
+        return shape
     return jax.eval_shape(model, jax.ShapeDtypeStruct((1, rows.shape[1]), float_type())).shape[1:]
 
 

@@ -92,6 +92,7 @@ class Plain:
     own_predict: Callable[[Any], Prediction] | None = None
 
     is_logarithmic = False
+    shape = None  # unlike a Model's, it is not known until the function is called
 
     def __call__(self, params: Parameters) -> Any:
         return self.function(params)

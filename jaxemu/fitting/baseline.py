@@ -20,7 +20,7 @@ from jaxtyping import Array, Float
 
 from jaxemu._jax.tracing import AnyArray
 from jaxemu.basis import expand
-from jaxemu.core.function import Plain, as_model, own_parameters
+from jaxemu.core.function import as_model, own_parameters
 from jaxemu.core.model import Model
 from jaxemu.core.space import Space
 from jaxemu.emulator.layer import Layer
@@ -91,7 +91,7 @@ def checked(
     if not callable(baseline):
         raise ValueError("The baseline must be a function of the parameters, or a Model.")
     model = as_model(baseline)
-    if isinstance(model, Plain):
+    if model.shape is None:
         return baseline
     if model.shape != shape:
         raise ValueError(f"The baseline has the output shape {model.shape}, but y has {shape}.")

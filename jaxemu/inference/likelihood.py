@@ -16,8 +16,7 @@ from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import matmul
 from jaxemu._jax.tracing import is_traced, stack_columns
 from jaxemu.core.checks import finite_array, kept_bins
-from jaxemu.core.function import DomainSurvey, Named, Opaque, Plain, as_model, own_parameters
-from jaxemu.core.model import Model
+from jaxemu.core.function import DomainSurvey, Named, Opaque, as_model, own_parameters
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Node
 from jaxemu.inference.noise import (
@@ -59,6 +58,7 @@ class Likelihood(Node):
     model: Opaque
     error_function: Opaque | None  # the user's own modes
     parts: Opaque  # the model, and whatever else is a function of the parameters
+    models: Opaque  # those of the parts that check their own input, as a plain function does not
     shape: tuple[int, ...] = eqx.field(static=True)
     domains: tuple[Space, ...] = eqx.field(static=True)
     # How much of the model's own error is added: "all", only its "modes", or None.
@@ -85,6 +85,7 @@ class Likelihood(Node):
         parts = [as_model(model), *map(as_model, filter(callable, (covariance, model_error)))]
         self.model = Opaque(parts[0])
         self.parts = Opaque(parts)
+        self.models = Opaque([part for part in parts if part.shape is not None])
         spaces = [part.space for part in parts if part.space is not None]
         self.domains = (*spaces, *(domain if isinstance(domain, Sequence) else [domain]))
         if not all(isinstance(space, Space) for space in self.domains):
@@ -98,7 +99,7 @@ class Likelihood(Node):
         self.noise, self.modes = noise_of(covariance, values.size, self.keep, scale, modes)
         self.error_function = Opaque(model_error) if callable(model_error) else None
         self.own_error = "all" if model_error is True else None
-        if self.own_error and isinstance(parts[0], Model):
+        if self.own_error and parts[0].shape is not None:
             probes = parts[0].space.sample(PROBES)
             self.own_error = self._error_needed(parts[0].predict(probes).independent_std)
 
@@ -136,10 +137,8 @@ class Likelihood(Node):
 
     def named(self, params: Parameters) -> dict[str, Any]:
         """`params` as a dictionary of arrays, after the checks on names and known domains."""
-        models = [part for part in self.parts.value if not isinstance(part, Plain)]
-        all_known = len(models) == len(self.parts.value)
         if not isinstance(params, Mapping):
-            if not all_known:
+            if self._has_function:
                 raise ValueError("Give the parameters as a mapping from names to values.")
             theta = Space(dict.fromkeys(self.names, (0, 1))).stack(params, check=False)
             params = {name: theta[..., i] for i, name in enumerate(self.names)}
@@ -147,7 +146,7 @@ class Likelihood(Node):
         known |= {name for part in self.parts.value for name in own_parameters(part, params)}
         # The model that gets a name which nothing takes has the best message for it.
         unknown = {name: value for name, value in params.items() if name not in known}
-        for model in models:
+        for model in self.models.value:
             model.inputs(own_parameters(model, params) | unknown)
         for space in self._stated_domains(params):
             space.stack({name: params[name] for name in space.names})
@@ -169,7 +168,7 @@ class Likelihood(Node):
         For a Model that is known from the start. A plain function has no domain to probe.
         """
         model = self.model.value
-        if self.own_error != "all" or not isinstance(model, Plain):
+        if self.own_error != "all" or model.shape is not None:
             return self
         free = {name: values for name, values in points.items() if np.ndim(values)}
 
@@ -232,11 +231,14 @@ class Likelihood(Node):
             value = value * space.guard(stack_columns([params[name] for name in space.names]))
         return value, chi2
 
+    @property
+    def _has_function(self) -> bool:
+        return len(self.models.value) < len(self.parts.value)
+
     def _evaluate(self, params: Parameters) -> tuple[Array, Array]:
         named = self.named(params)
         value, chi2 = call(_evaluate, self, named)
-        has_function = any(isinstance(part, Plain) for part in self.parts.value)
-        if has_function and not is_traced(value) and (failed := np.isnan(value)).any():
+        if self._has_function and not is_traced(value) and (failed := np.isnan(value)).any():
             # A model inside the function saw only traced values, and so could not refuse them.
             point = [np.broadcast_to(column, failed.shape)[failed][0] for column in named.values()]
             for visit in DomainSurvey(self.call_parts, list(named))(np.array([point]))[0]:
@@ -245,7 +247,7 @@ class Likelihood(Node):
 
     def _stated_domains(self, params: Named) -> list[Space]:
         """The domains that no Model guards by itself, if `params` has all their names."""
-        guarded = [part.space for part in self.parts.value if not isinstance(part, Plain)]
+        guarded = [model.space for model in self.models.value]
         return [
             space
             for space in self.domains
