@@ -64,7 +64,8 @@ def function():
 
 
 STORED = (emulator, two_parts, aligned, covariance)
-KINDS = (*STORED, spectrum_on_its_own_range, spectrum_with_tails, shear, function)
+SLOW = (pytest.param(kind, marks=pytest.mark.slow) for kind in (spectrum_with_tails, shear))
+KINDS = (*STORED, spectrum_on_its_own_range, function, *SLOW)
 
 
 @pytest.fixture(scope="module", params=KINDS)

@@ -18,6 +18,7 @@ def examples(page):
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -38,6 +39,7 @@ def notebooks():
         yield pytest.param(path, id=path.stem, marks=[pytest.mark.reference] * needs_data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [*notebooks()])
 def test_notebooks_are_stored_without_output_and_run(path, tmp_path, monkeypatch):
     monkeypatch.setenv("CI", "true")  # notebooks then shorten their chains

@@ -117,8 +117,9 @@ def emulate_function(
 ) -> tuple[Layer, dict[str, Any]]:
     """A layer that emulates `function`, and entries for `info["baseline"]`.
 
-    The design grows until the layer's error is small beside that of the difference from `y`. It
-    starts with the real runs, so the difference holds little of this layer's error.
+    The design grows until the layer's error is small beside that of the difference from `y`, and
+    beside a Model's own. It starts with the real runs, so the difference holds little of this
+    layer's error.
     """
     evaluate = partial(_evaluate, function, shape=y.shape[1:], transform=options.transform)
     options = options._replace(method="map")
@@ -128,7 +129,13 @@ def emulate_function(
     def mean_error(fitted: LayerFit) -> float:
         return np.mean(fitted.squared_error() * difference.layer.basis.scale**-2.0)
 
-    allowed = ERROR_SHARE**2 * mean_error(difference)
+    def with_own_error(layer: Layer) -> Layer:
+        if isinstance(function, ModelAsFunction):
+            return function.with_its_error(layer, options.transform)
+        return layer
+
+    whole = difference._replace(layer=with_own_error(difference.layer))
+    allowed = ERROR_SHARE**2 * mean_error(whole)
     options = options._replace(preset=None, components=None, kernel=SMOOTH)
     # A larger design is worth trying only if it adds 64 points or more.
     sizes = [size for size in EVALUATIONS if size >= len(theta) + 64] or [len(theta)]
@@ -144,10 +151,8 @@ def emulate_function(
             break
         size = next((s for s in sizes if s >= size * excess**GROWTH_EXPONENT), sizes[-1])
         values = np.r_[values, evaluate(points[len(values) : size])]
-    layer = fitted.layer
-    if isinstance(function, ModelAsFunction):
-        layer = function.with_its_error(layer, options.transform)
-    return layer, {"kind": "function", "runs": size, "error_share": excess * ERROR_SHARE}
+    record = {"kind": "function", "runs": size, "error_share": excess * ERROR_SHARE}
+    return with_own_error(fitted.layer), record
 
 
 def _evaluate(

@@ -110,7 +110,8 @@ def _checked_potential(posterior: Posterior, position: Vector) -> float:
     params = {name: float(x) for name, x in posterior.constrain(position).items()}
     place = ", ".join(f"{name} = {x:.5g}" for name, x in params.items())
     try:  # with concrete values, a model inside the user's function can say what is wrong
-        posterior.likelihood.prediction(params | posterior.prior.fixed)
+        arrays = {name: np.asarray(value) for name, value in params.items()}
+        posterior.likelihood.prediction(arrays | posterior.prior.fixed)
         cause = ""
     except ValueError as error:
         cause = f" The model says: {error}"

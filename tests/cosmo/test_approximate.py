@@ -92,6 +92,7 @@ def test_early_dark_energy_follows_camb(massless):
     np.testing.assert_allclose(ratio_to_plain(change), expected, rtol=0.07)
 
 
+@pytest.mark.slow
 def test_two_derivatives_in_every_parameter_k_and_z(check_derivatives):
     def summary(params):
         k, z = K[::20] * params.pop("k"), Z + params.pop("z")

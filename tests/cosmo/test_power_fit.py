@@ -9,6 +9,7 @@ K, Z, TRAINING, TESTS = coyote.spectra()
 FEW = (..., slice(None, None, 5), slice(None, None, 4))
 
 
+@pytest.mark.slow
 def test_the_physics_baseline_gives_ten_times_the_papers_accuracy_in_any_order_of_k_and_z():
     k, z, power = K[::4][::-1], Z[::5][::-1], TRAINING[FEW][:, ::-1, ::-1]
     pk = cosmo.fit_power(coyote.SPACE, coyote.DESIGN, k, z, power, {"h": "cmb"}, method="map")

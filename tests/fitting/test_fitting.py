@@ -26,7 +26,7 @@ def test_the_same_seed_gives_the_same_model_and_no_setting_changes(toy, toy_emul
     assert not jax.enable_x64.value
 
 
-def test_ctrl_c_during_sampling_stops_the_chains_and_changes_nothing(toy, monkeypatch):
+def test_ctrl_c_during_sampling_stops_the_chains_and_changes_nothing(toy, monkeypatch, ctrl_c):
     y, chain, started = toy.run(toy.theta), hmc.advance, []
 
     def interrupted(*arguments):
@@ -135,6 +135,7 @@ def test_a_rough_kernel_follows_a_kink(toy):
     assert rms(emulator, toy.tests, 2 + abs(toy.tests[:, 1])) < 0.01
 
 
+@pytest.mark.slow
 def test_a_baseline_function_is_emulated_and_saved_with_the_model(toy, tmp_path):
     def cheap(theta):
         return np.exp(0.3 * np.sin(3 * theta[0] * theta[1])) * toy.run(theta)

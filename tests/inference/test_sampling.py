@@ -80,6 +80,7 @@ def curved():
     return Posterior(Likelihood(model, data, covariance, domain=DOMAIN)), traces
 
 
+@pytest.mark.slow
 def test_one_call_and_the_numpyro_model_agree_with_importance_sampling(curved):
     posterior, _ = curved
     points = DOMAIN.sample(200_000)
@@ -140,7 +141,7 @@ def test_chains_run_at_once_unless_the_model_factorises_a_batch(batched, monkeyp
     assert meeting.broken == (batched and jax.default_backend() == "cpu")
 
 
-def test_ctrl_c_stops_the_chains(linear, monkeypatch):
+def test_ctrl_c_stops_the_chains(linear, monkeypatch, ctrl_c):
     advance = nuts.advance
     calls = itertools.count()
 
