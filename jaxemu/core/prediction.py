@@ -40,6 +40,8 @@ class Prediction(eqx.Module):
     independent: Float[Array, "*batch_shape"]
     relative: bool = eqx.field(static=True)
     sources: Sources = eqx.field(static=True)
+    # The vectors' share of `std`. It is kept only until `about` has put the error on a mean.
+    correlated_std: Float[Array, "*batch_shape"] | None = eqx.field(default=None, kw_only=True)
 
     @classmethod
     def of_error(
@@ -57,36 +59,45 @@ class Prediction(eqx.Module):
         if correlated_std is None:
             correlated_std = std_of_modes(amplitudes, vectors)
         std = in_quadrature([correlated_std, independent])
-        return cls(jnp.zeros_like(std), std, amplitudes, vectors, independent, False, sources)
+        zero = jnp.zeros_like(std)
+        return cls(
+            zero,
+            std,
+            amplitudes,
+            vectors,
+            independent,
+            False,
+            sources,
+            correlated_std=correlated_std,
+        )
 
     @classmethod
     def sum_of_errors(cls, errors: Sequence["Prediction"]) -> "Prediction":
         """The error of a sum of independent terms, at one point."""
         if len(errors) == 1:
             return errors[0]
-        return cls(
-            errors[0].mean,
-            in_quadrature([error.std for error in errors]),
+        return cls.of_error(
             jnp.concatenate([error.amplitudes for error in errors]),
             jnp.concatenate([error.computed_vectors() for error in errors]),
             in_quadrature([error.independent for error in errors]),
-            False,
             tuple(source for error in errors for source in error.sources),
+            in_quadrature([error._correlated_std() for error in errors]),
         )
 
     def about(self, mean: Array, relative: bool) -> "Prediction":
         """`mean` with this error, and with the rounding of the caller's precision added to it."""
         size = 2 + jnp.abs(jnp.log(mean)) if relative else 2 * jnp.abs(mean)
         rounding = jnp.finfo(mean.dtype).eps * jax.lax.stop_gradient(size)
-        std = in_quadrature([self.std.reshape(mean.shape), rounding])
         independent = jnp.broadcast_to(self.independent, self.std.shape).reshape(mean.shape)
+        independent = independent + rounding
+        std = in_quadrature([self._correlated_std().reshape(mean.shape), independent])
         vectors = self.computed_vectors()
         return Prediction(
             mean,
             std * mean if relative else std,
             self.amplitudes,
             vectors.reshape(len(vectors), *mean.shape[self.amplitudes.ndim - 1 :]),
-            in_quadrature([independent, rounding]),
+            independent,
             relative,
             self.sources,
         )
@@ -143,6 +154,11 @@ class Prediction(eqx.Module):
     def computed_vectors(self) -> Any:
         """`vectors` as an array, also where a batch has put off computing them."""
         return self.vectors() if callable(self.vectors) else self.vectors
+
+    def _correlated_std(self) -> Array:
+        if self.correlated_std is None:
+            return std_of_modes(self.amplitudes, self.computed_vectors())
+        return self.correlated_std
 
     def _flat_vectors(self) -> Float[Array, "*#batch r m"]:
         """The vectors, with one axis for each of the batch's and with flat outputs."""

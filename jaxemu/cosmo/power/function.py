@@ -4,6 +4,7 @@ At fixed k and z it is a `Model` of the parameters alone.
 """
 
 import dataclasses
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -30,13 +31,23 @@ Limits = tuple[float, float]
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Request:
     """The options of a call. If `paired`, k has one row for each redshift."""
 
     units: str
     linear: bool = False
     paired: bool = False
+
+    @staticmethod
+    def of(units: str, linear: bool = False, paired: bool = False) -> "Request":
+        """The one object with these options, which a jitted call then compares by identity."""
+        if not isinstance(units, str) or units not in UNITS:
+            raise ValueError(f'units must be "1/Mpc" or "h/Mpc"; got {units!r}.')
+        return _interned(units, bool(linear), paired)
+
+
+_interned = cache(Request)
 
 
 class PowerFunction(Fitted):
@@ -92,7 +103,7 @@ class PowerFunction(Fitted):
         self, params: Parameters, k: ArrayLike, z: ArrayLike, units: str = "1/Mpc"
     ) -> Float[Array, "*batch_z_k"]:
         """The values, of shape (..., nz, nk). A scalar k or z drops its axis."""
-        return self._values(params, k, z, Request(units))
+        return self._values(params, k, z, Request.of(units))
 
     def predict(
         self,
@@ -103,7 +114,7 @@ class PowerFunction(Fitted):
         linear: bool = False,
     ) -> Prediction:
         """The values and the emulator's error, which leaves out that of the simulator itself."""
-        return self._predictions(params, k, z, Request(units, linear))
+        return self._predictions(params, k, z, Request.of(units, linear))
 
     def along(
         self,
@@ -114,7 +125,7 @@ class PowerFunction(Fitted):
         linear: bool = False,
     ) -> Float[Array, "*batch nz nk"]:
         """The values with a row of k for each redshift, as a Limber integral needs them."""
-        return self._values(params, k, z, Request(units, linear, paired=True))
+        return self._values(params, k, z, Request.of(units, linear, paired=True))
 
     def predict_along(
         self,
@@ -125,7 +136,7 @@ class PowerFunction(Fitted):
         linear: bool = False,
     ) -> Prediction:
         """`along`, with the emulator's error."""
-        return self._predictions(params, k, z, Request(units, linear, paired=True))
+        return self._predictions(params, k, z, Request.of(units, linear, paired=True))
 
     def at(self, k: ArrayLike, z: ArrayLike, units: str = "1/Mpc", linear: bool = False) -> Model:
         """A `Model` of the parameters alone, with all else precomputed. It is the fastest way."""
@@ -133,7 +144,9 @@ class PowerFunction(Fitted):
             raise ValueError(
                 "`at` precomputes, so it needs concrete k and z. Call the model itself."
             )
-        k, z = (np.array(axis, float) for axis in self._checked_axes(k, z, Request(units, linear)))
+        k, z = (
+            np.array(axis, float) for axis in self._checked_axes(k, z, Request.of(units, linear))
+        )
         terms = self.terms_for(linear)
         spare = self.spare_names(linear)
         info = Info() if linear else self.info  # the scores are those of the nonlinear spectrum
@@ -146,7 +159,7 @@ class PowerFunction(Fitted):
             factors=() if linear else self.factors,
             tails=None if in_range else self.tails,
         )
-        return SummedGrid(self.parameters, spare, function, k, z, Request(units), info=info)
+        return SummedGrid(self.parameters, spare, function, k, z, Request.of(units), info=info)
 
     def extended(self) -> Self:
         """The same inside the trained range, and continued for any k and for z to 1500.
@@ -200,8 +213,6 @@ class PowerFunction(Fitted):
 
     def _checked_axes(self, k: Any, z: Any, request: Request) -> tuple[Any, Any]:
         """k and z as floats, refused if they are concrete and out of range."""
-        if not isinstance(request.units, str) or request.units not in UNITS:
-            raise ValueError(f'units must be "1/Mpc" or "h/Mpc"; got {request.units!r}.')
         k, z = as_floats(k, "k"), as_floats(z, "z")
         if request.paired and (k.ndim != 2 or z.shape != k.shape[:1]):
             raise ValueError(f"k must be (nz, nk) and z (nz,); got shapes {k.shape} and {z.shape}.")

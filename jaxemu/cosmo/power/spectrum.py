@@ -101,7 +101,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         self, params: Parameters, k: ArrayLike, z: ArrayLike, units: str = "1/Mpc"
     ) -> Float[Array, "*batch_z_k"]:
         """The linear spectrum, of shape (..., nz, nk). Feedback parameters may be left out."""
-        return self._values(params, k, z, Request(units, linear=True))
+        return self._values(params, k, z, Request.of(units, linear=True))
 
     def gravity_only(self) -> "PowerSpectrum":
         """The same model without feedback or other factors, and without their parameters."""
