@@ -58,8 +58,7 @@ def from_function(function: Callable[[Named], Any], space: Space) -> Model:
         raise ValueError(f"The function asks for {error}, which the space lacks.") from error
     probes = np.r_[space.corners(), space.sample(_RANDOM_PROBES)]
     try:
-        for visit in itertools.chain(*DomainSurvey(function, space.names)(probes)):
-            visit.space.stack(visit.theta)
+        DomainSurvey(function, space.names).require_inside(probes)
     except ValueError as error:
         raise ValueError(
             f"The function calls a model that does not cover the space: {error} Narrow the space."
@@ -160,3 +159,8 @@ class DomainSurvey:
             jax.effects_barrier()
             found.append(self._visits)
         return found
+
+    def require_inside(self, points: Float[np.ndarray, "n d"]) -> None:
+        """Raise a model's own ValueError if, at any point, it is called outside its domain."""
+        for visit in itertools.chain(*self(points)):
+            visit.space.stack(visit.theta)

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxemu.core.checks import ROUNDING
 from jaxemu.core.function import DomainSurvey, Named, Visit
 from jaxemu.core.space import MissingParameters
 from jaxemu.inference.region import Limit
 
 Bounds = tuple[float, float]
 
-_PROBES = 128  # beyond four for each parameter
-_ROUNDING = 1e-6  # relative to the size of a quantity that was computed in float32
+_PROBES = 128  # the function is surveyed at this many points, and four more for each parameter
 
 
 def missing_parameters(function: Callable[[Named], Any], names: Sequence[str]) -> dict[str, Bounds]:
@@ -107,7 +107,7 @@ def _as_linear(
     """The limit in terms of the parameters, if `values` are a linear function of the `points`."""
     if not np.isfinite(values).all():
         return None
-    tolerance = _ROUNDING * abs(values).max()
+    tolerance = ROUNDING * abs(values).max()
     spread = points.std(0) + 1e-300
     centred = (points - points.mean(0)) / spread
     effects = np.linalg.lstsq(centred, values - values.mean())[0]

@@ -16,7 +16,8 @@ from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import matmul
 from jaxemu._jax.tracing import is_traced, stack_columns
 from jaxemu.core.checks import finite_array, kept_bins
-from jaxemu.core.function import DomainSurvey, Named, Opaque, as_model, own_parameters
+from jaxemu.core.function import DomainSurvey, Named, Opaque, Plain, as_model, own_parameters
+from jaxemu.core.model import Model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Node
 from jaxemu.inference.noise import (
@@ -55,10 +56,8 @@ class Likelihood(Node):
     keep: Int[np.ndarray, " k"]
     noise: Noise
     modes: Float[np.ndarray, "r k"] | None  # constant ones that could not be added to `noise`
-    model: Opaque
     error_function: Opaque | None  # the user's own modes
     parts: Opaque  # the model, and whatever else is a function of the parameters
-    models: Opaque  # those of the parts that check their own input, as a plain function does not
     shape: tuple[int, ...] = eqx.field(static=True)
     domains: tuple[Space, ...] = eqx.field(static=True)
     # How much of the model's own error is added: "all", only its "modes", or None.
@@ -83,9 +82,7 @@ class Likelihood(Node):
         self.data = values.ravel()[self.keep]
 
         parts = [as_model(model), *map(as_model, filter(callable, (covariance, model_error)))]
-        self.model = Opaque(parts[0])
         self.parts = Opaque(parts)
-        self.models = Opaque([part for part in parts if part.shape is not None])
         spaces = [part.space for part in parts if part.space is not None]
         self.domains = (*spaces, *(domain if isinstance(domain, Sequence) else [domain]))
         if not all(isinstance(space, Space) for space in self.domains):
@@ -146,7 +143,7 @@ class Likelihood(Node):
         known |= {name for part in self.parts.value for name in own_parameters(part, params)}
         # The model that gets a name which nothing takes has the best message for it.
         unknown = {name: value for name, value in params.items() if name not in known}
-        for model in self.models.value:
+        for model in self._checking_parts:
             model.inputs(own_parameters(model, params) | unknown)
         for space in self._stated_domains(params):
             space.stack({name: params[name] for name in space.names})
@@ -165,9 +162,10 @@ class Likelihood(Node):
     def probed_at(self, points: Named) -> "Likelihood":
         """The same likelihood, faster if the model's independent error is negligible at `points`.
 
-        For a Model that is known from the start. A plain function has no domain to probe.
+        A Model is probed over its own domain when the likelihood is made. A plain function has no
+        domain, so it waits for these points from the prior.
         """
-        model = self.model.value
+        model = self._model
         if self.own_error != "all" or model.shape is not None:
             return self
         free = {name: values for name, values in points.items() if np.ndim(values)}
@@ -182,7 +180,7 @@ class Likelihood(Node):
 
     def prediction(self, params: Named) -> Float[Array, " *shape"]:
         """The model at one point, in the data's shape."""
-        model = self.model.value
+        model = self._model
         try:
             mean = jnp.asarray(model(own_parameters(model, params)))
         except KeyError as error:
@@ -199,7 +197,7 @@ class Likelihood(Node):
             return self._kept_modes(jnp.asarray(self.error_function.value(params)))
         if self.own_error is None:
             return self.modes  # type: ignore[return-value]
-        model = self.model.value
+        model = self._model
         prediction = model.predict(own_parameters(model, params))
         if not prediction.sources:  # a function that calls no model
             return None
@@ -232,8 +230,17 @@ class Likelihood(Node):
         return value, chi2
 
     @property
+    def _model(self) -> Model | Plain:
+        return self.parts.value[0]
+
+    @property
+    def _checking_parts(self) -> list[Model]:
+        """The parts that check their own input, which a plain function does not."""
+        return [part for part in self.parts.value if part.shape is not None]
+
+    @property
     def _has_function(self) -> bool:
-        return len(self.models.value) < len(self.parts.value)
+        return len(self._checking_parts) < len(self.parts.value)
 
     def _evaluate(self, params: Parameters) -> tuple[Array, Array]:
         named = self.named(params)
@@ -241,13 +248,12 @@ class Likelihood(Node):
         if self._has_function and not is_traced(value) and (failed := np.isnan(value)).any():
             # A model inside the function saw only traced values, and so could not refuse them.
             point = [np.broadcast_to(column, failed.shape)[failed][0] for column in named.values()]
-            for visit in DomainSurvey(self.call_parts, list(named))(np.array([point]))[0]:
-                visit.space.stack(visit.theta)
+            DomainSurvey(self.call_parts, list(named)).require_inside(np.array([point]))
         return value, chi2
 
     def _stated_domains(self, params: Named) -> list[Space]:
         """The domains that no Model guards by itself, if `params` has all their names."""
-        guarded = [model.space for model in self.models.value]
+        guarded = [model.space for model in self._checking_parts]
         return [
             space
             for space in self.domains
