@@ -13,13 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxemu._jax.sealed import sealed
-from jaxemu._jax.tracing import float_type, is_traced
+from jaxemu._jax.tracing import float_type, is_traced, namespace
 from jaxemu.core.stored import Stored
 
 matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 _Tree = TypeVar("_Tree")
+
+
+def product(left: Any, right: Any) -> Any:
+    """`matmul`, but in NumPy if both matrices are NumPy's."""
+    return left @ right if namespace((left, right)) is np else matmul(left, right)
 
 
 class Float64(Stored, Generic[_Tree], kind="float64"):

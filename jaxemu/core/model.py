@@ -1,5 +1,6 @@
 """`Model`: whatever maps named parameters to an array, with an error."""
 
+import dataclasses
 import os
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -85,7 +86,9 @@ class Model(Fitted):
 
     def predict(self, params: Parameters) -> Prediction:
         """The values and their error against the simulator that the model was fitted to."""
-        return drawn(lambda: self.predictions_at(*self.inputs(params)), self)
+        prediction = drawn(lambda: self.predictions_at(*self.inputs(params)), self)
+        names = self.output_names
+        return prediction if names is None else dataclasses.replace(prediction, names=names)
 
     def stack(self, params: Parameters) -> Float[Any, "*batch d"]:
         """The parameters as one array in the order of `space.names`, after every check."""
@@ -99,6 +102,16 @@ class Model(Fitted):
     def is_logarithmic(self) -> bool:
         """Whether the outputs are positive, and it is their logarithm that is emulated."""
         return False
+
+    @property
+    def x(self) -> Float[np.ndarray, " points"] | None:
+        """The coordinate of the output's last axis, if the model was given one."""
+        return None
+
+    @property
+    def output_names(self) -> tuple[str, ...] | None:
+        """The name of each flat output, if the model was given them."""
+        return None
 
     def inputs(self, params: Parameters) -> tuple[Any, ...]:
         """The checked rows for `value` and `error`, and then whatever all the rows share."""

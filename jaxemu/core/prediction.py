@@ -9,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxemu._jax.chunks import over_rows
@@ -42,6 +43,24 @@ class Prediction(eqx.Module):
     sources: Sources = eqx.field(static=True)
     # The vectors' share of `std`. It is kept only until `about` has put the error on a mean.
     correlated_std: Float[Array, "*batch_shape"] | None = eqx.field(default=None, kw_only=True)
+    names: tuple[str, ...] | None = eqx.field(static=True, default=None, kw_only=True)
+
+    def __getitem__(self, name: str) -> "Prediction":
+        """The prediction of one named output, such as `prediction["mass"].std`."""
+        if self.names is None:
+            raise KeyError("These outputs have no names. Give `fit` its output_names.")
+        if name not in self.names:
+            raise KeyError(f"No output is named {name!r}. They are {', '.join(self.names)}.")
+        index = (..., *np.unravel_index(self.names.index(name), self.shape))
+        return Prediction(
+            self.mean[index],
+            self.std[index],
+            self.amplitudes,
+            self.computed_vectors()[index],
+            self.independent[index],
+            self.relative,
+            self.sources,
+        )
 
     @classmethod
     def of_error(

@@ -8,16 +8,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.dispatch import call
 from jaxemu._jax.tracing import is_traced, joined, namespace
 from jaxemu.basis import Basis, expand
+from jaxemu.core.checks import as_floats
 from jaxemu.core.model import Model
 from jaxemu.core.prediction import Prediction, in_quadrature
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Info
+from jaxemu.emulator.coordinate import Interpolation
 from jaxemu.emulator.layer import Layer
 from jaxemu.emulator.runs import Runs, checked_outputs, leave_one_out, reconditioned
 from jaxemu.gp import GaussianProcess, Hyperparameters
@@ -42,6 +44,10 @@ class Emulator(Model, kind="emulator"):
     shape: tuple[int, ...] = eqx.field(static=True)
     transform: str | None = eqx.field(static=True)
     fits_float32: bool = eqx.field(static=True, default=True)
+    coordinate: tuple[float, ...] | None = eqx.field(static=True, default=None)  # `x`, as stored
+    output_names: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    # The flat outputs that too few runs hold. They are zero in every layer, and predicted as NaN.
+    empty: Bool[np.ndarray, " m"] | None = None
 
     def value(self, row: Float[Array, " d"], *shared: Any) -> Float[Array, "*shape"]:
         return _output(self, [layer.weights(row) for layer in self.layers])
@@ -60,6 +66,10 @@ class Emulator(Model, kind="emulator"):
     @property
     def is_logarithmic(self) -> bool:
         return self.transform == "log"
+
+    @property
+    def x(self) -> Float[np.ndarray, " points"] | None:
+        return None if self.coordinate is None else np.array(self.coordinate)
 
     def weights(self, theta: Parameters) -> Float[Array, "*batch q"]:
         """The weights of `basis.vectors` at these parameters."""
@@ -109,7 +119,8 @@ class Emulator(Model, kind="emulator"):
         """
         runs = self.training_runs
         weights = leave_one_out(self.layers, runs, self.theta)
-        return prediction_from_weights(self, weights, runs.noise)
+        prediction = prediction_from_weights(self, weights, runs.noise)
+        return dataclasses.replace(prediction, names=self.output_names)
 
     def mapped(self, linear: Callable[[Any], Any]) -> "Emulator":
         """The emulator of `linear(output)`, or under a log transform of `exp(linear(ln output))`.
@@ -123,7 +134,46 @@ class Emulator(Model, kind="emulator"):
             return namespace(result).asarray(result)
 
         layers, shapes = zip(*(layer.mapped(apply) for layer in self.layers), strict=True)
-        return dataclasses.replace(self, layers=layers, runs=None, shape=shapes[0])
+        empty = None
+        if self.empty is not None:  # whatever draws on an empty output is empty too
+            marks = np.random.default_rng(0).uniform(1, 2, (1, len(self.empty))) * self.empty
+            empty = apply(marks).ravel() != 0
+        unlabelled: dict[str, Any] = {"coordinate": None, "output_names": None, "runs": None}
+        return dataclasses.replace(self, layers=layers, shape=shapes[0], empty=empty, **unlabelled)
+
+    def at(self, x: ArrayLike) -> "Emulator":
+        """The emulator on other points of the coordinate that was given to `fit` as `x`.
+
+        It interpolates the basis with cubic splines, once, and adds their error to the error bars.
+        The last axis of the output takes the shape of `x`. The points must lie within the range of
+        `emu.x`. They may be traced, and the result is then differentiable in them.
+        """
+        if self.x is None:
+            raise ValueError("This emulator has no coordinate to interpolate in. Give `fit` an x.")
+        x = as_floats(x, "x")
+        flat = (-1, len(self.x))
+        known = np.ones(self.shape, bool) if self.empty is None else ~np.asarray(self.empty)
+        known = known.reshape(flat)
+        interpolation = Interpolation(self.x, known, x)
+        shape = (*self.shape[:-1], *x.shape)
+
+        def interpolated(rows: Any) -> Any:
+            return interpolation(rows.reshape(len(rows), *flat)).reshape(len(rows), *shape)
+
+        moved = dataclasses.replace(self, empty=None).mapped(interpolated)
+        # The weights have unit variance, so the mean and the vectors are the typical curves.
+        curves = np.vstack([self.basis.mean, self.basis.vectors]).reshape(-1, *known.shape)
+        first, *others = moved.layers
+        error = interpolation.error(curves).ravel()
+        first = dataclasses.replace(first, rest=namespace(error).hypot(first.rest, error))
+        reached = interpolation.reached.ravel()
+        is_axis = not is_traced(x) and x.ndim == 1 and len(np.unique(x)) == len(x)
+        return dataclasses.replace(
+            moved,
+            layers=(first, *others),
+            coordinate=tuple(x.tolist()) if is_axis else None,
+            empty=None if self.empty is None or (not is_traced(x) and reached.all()) else ~reached,
+        )
 
     def without_runs(self) -> "Emulator":
         """The same predictions from a smaller file, which cannot be validated or conditioned."""
@@ -180,6 +230,8 @@ def _output(emulator: Emulator, weights: list[Array]) -> Array:
     """The output that each layer's weights describe, in its own shape and units."""
     flat = expand(emulator.basis, joined(weights))
     flat = jnp.exp(flat) if emulator.is_logarithmic else flat
+    if emulator.empty is not None:  # last of all, so that the others' gradients stay finite
+        flat = jnp.where(emulator.empty, jnp.nan, flat)
     return flat.reshape(*flat.shape[:-1], *emulator.shape)
 
 

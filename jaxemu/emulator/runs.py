@@ -30,34 +30,64 @@ class Runs(Stored, kind="runs"):
     baseline_vectors: tuple[np.ndarray, ...] = ()  # of each baseline layer, before co-kriging
 
 
-def checked_outputs(y: Any, transform: str | None, shape: tuple[int, ...] | None = None) -> Any:
-    """`y` as float64, or a ValueError that names the first run and place that cannot be used."""
-    y = as_floats(y, "The outputs")
+def checked_outputs(
+    y: Any, transform: str | None, shape: tuple[int, ...] | None = None, missing: bool = False
+) -> Any:
+    """`y` as float64, or a ValueError that names the first run and place that cannot be used.
+
+    With `missing`, NaN and masked values are allowed, and both come out as NaN.
+    """
+    y = (floats_with_gaps if missing else as_floats)(y, "The outputs")
     if shape is not None and y.shape != shape:
         raise ValueError(f"The outputs must have shape {shape}; got {y.shape}.")
     if is_traced(y):
         return y
     y = np.array(y, float)
-    _refuse(y, ~np.isfinite(y), "Outputs must be finite")
-    if transform == "log":
-        _refuse(y, y <= 0, 'With transform="log", outputs must be positive')
+    if not missing:
+        _refuse(y, np.isnan(y), "Outputs must be finite")
+    require_usable(y, transform)
     return y
 
 
-def _refuse(y: np.ndarray, bad: np.ndarray, rule: str) -> None:
+def floats_with_gaps(values: Any, what: str) -> Any:
+    """`as_floats`, with NaN for each masked value and each None."""
+    if isinstance(values, jax.Array):
+        return as_floats(values, what)
+    try:
+        array: Any = np.ma.asarray(values)
+        array = array.astype(float) if array.dtype == object else array
+    except (TypeError, ValueError):
+        raise ValueError(f"{what} must be numbers in rows of equal length.") from None
+    floats = as_floats(np.asarray(array), what)
+    return np.where(array.mask, np.nan, floats) if np.ma.is_masked(array) else floats
+
+
+def require_usable(y: np.ndarray, transform: str | None, first_run: int = 0) -> None:
+    """Raise ValueError for an infinite value, or under "log" for one that is not positive."""
+    advice = " A value that is missing, as in an empty bin, should be NaN."
+    _refuse(y, np.isinf(y), "Outputs must be finite", advice, first_run)
+    if transform == "log":
+        _refuse(y, y <= 0, 'With transform="log", outputs must be positive', advice, first_run)
+
+
+def _refuse(y: np.ndarray, bad: np.ndarray, rule: str, advice: str = "", first: int = 0) -> None:
     if y.ndim and bad.any():
         run, *place = index = np.argwhere(bad)[0].tolist()
         runs = np.flatnonzero(bad.reshape(len(y), -1).any(1))
         where = f" at index {tuple(place)}" if place else ""
         more = f" ({len(runs)} runs are affected)" if len(runs) > 1 else ""
-        raise ValueError(f"{rule}, but run {run} has {y[tuple(index)]:g}{where}{more}.")
+        value = y[tuple(index)]
+        raise ValueError(f"{rule}, but run {first + run} has {value:g}{where}{more}.{advice}")
 
 
 def checked_noise(noise: Any, y: np.ndarray, transform: str | None) -> np.ndarray | None:
-    """The `noise` given to `fit`, as the standard deviation of each transformed output."""
+    """The `noise` given to `fit`, as the standard deviation of each transformed output.
+
+    It is zero where `y` is missing, whatever was given there.
+    """
     if noise is None:
         return None
-    std = np.asarray(as_floats(noise, "The noise"), float)
+    std = np.asarray(floats_with_gaps(noise, "The noise"), float)
     if std.shape == y.shape[:1] and y.ndim > 1:
         if y.shape[1:] == std.shape:
             raise ValueError(
@@ -65,13 +95,13 @@ def checked_noise(noise: Any, y: np.ndarray, transform: str | None) -> np.ndarra
                 f"the shape ({len(y)}, 1) for runs, or (1, {len(y)}) for outputs."
             )
         std = std.reshape(-1, *[1] * (y.ndim - 1))
-    if not (np.isfinite(std) & (std >= 0)).all():
-        raise ValueError("The noise must be finite standard deviations, 0 or more.")
     try:
         std = np.broadcast_to(std, y.shape)
     except ValueError:
         raise ValueError(f"Noise of shape {std.shape} does not fit outputs {y.shape}.") from None
-    return std / y if transform == "log" else std.copy()
+    present = ~np.isnan(y)
+    _refuse(std, present & ~(std >= 0), "The noise must be standard deviations, 0 or more")
+    return np.where(present, std / y if transform == "log" else std, 0.0)
 
 
 def flat_transformed(y: Any, transform: str | None) -> Float[Any, "n m"]:

@@ -12,36 +12,36 @@ Shapes use n for the runs, d for the parameters, m for the flat outputs and q fo
 """
 
 import dataclasses
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxemu.core.checks import as_floats
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Info
 from jaxemu.emulator.emulator import Emulator
-from jaxemu.emulator.runs import checked_noise, checked_outputs, flat_transformed, leave_one_out
+from jaxemu.emulator.runs import checked_outputs, flat_transformed, leave_one_out
 from jaxemu.fitting import baseline as baselines
 from jaxemu.fitting.determination import why_undetermined
 from jaxemu.fitting.estimate import FitOptions
+from jaxemu.fitting.suite import Suite, checked_suite
 from jaxemu.fitting.training import fit_layer
 
 MIN_RUNS = 3
 MAX_RUNS = 10_000
-MAX_OUTPUTS = 2_000_000
-MAX_VALUES = 200_000_000
 _FLOAT32_RANGE = (1e-33, 1e37)  # with room to spare, for errors and for overshoot between the runs
 
 
 def fit(
     space: Space,
     theta: Parameters,
-    y: Float[ArrayLike, "n *shape"],
+    y: Any,
     transform: str | None = None,
     *,
+    x: ArrayLike | Sequence[ArrayLike] | None = None,
+    output_names: Sequence[str] | None = None,
     method: str = "auto",
     preset: str | None = None,
     seed: int = 0,
@@ -58,8 +58,12 @@ def fit(
     Args:
         space: The parameters and their domain.
         theta: The design, (n, d) or a mapping of columns.
-        y: The outputs, (n, *shape): one array of any shape for each run.
+        y: The outputs, (n, *shape): one array of any shape for each run. A mapping or a data frame
+            of columns gives named outputs. NaN and masked values are missing.
         transform: "log" emulates ln y, which suits positive outputs that span decades.
+        x: The coordinate of the outputs' last axis, for `emu.at`. Where runs have grids of their
+            own, `x` and `y` are lists with one entry for each run.
+        output_names: One name for each output.
         method: "hmc" samples the hyperparameters, and "map" only optimises them. "auto" samples
             for up to 200 runs.
         preset: "paper" is Appendix B of Heitmann et al. (2009). By default the data choose the
@@ -86,10 +90,9 @@ def fit(
     with jax.enable_x64():
         theta = checked_design(space, theta)
         options = options.resolved(len(theta))
-        y = _checked_runs(theta, y, transform)
-        noise = checked_noise(noise, y, transform)
-        given = baselines.checked(baseline, space, y.shape[1:], transform)
-        return _fit(space, theta, y, noise, given, options, progress)
+        suite = checked_suite(theta, y, noise, x, output_names, transform)
+        given = baselines.checked(baseline, space, suite.y.shape[1:], transform)
+        return _fit(space, suite, given, options, progress)
 
 
 def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emulator:
@@ -104,25 +107,19 @@ def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emu
 def fit_on_rows(emulator: Emulator, rows: np.ndarray, method: str | None) -> Emulator:
     """`refit` without the check of the design, which a fold of a sound design may not pass."""
     runs = emulator.training_runs
-    theta = emulator.theta[rows]
+    suite = Suite(emulator.theta, runs.y, runs.noise, emulator.coordinate, emulator.output_names)
+    suite = suite.rows(rows)
     options = FitOptions(**{name: emulator.info[name] for name in FitOptions._fields})
-    options = options._replace(method=method or options.method).resolved(len(theta))
-    noise = None if runs.noise is None else runs.noise[rows]
+    options = options._replace(method=method or options.method).resolved(len(suite.y))
     with jax.enable_x64():
         baseline = baselines.with_vectors(emulator.layers[1:], runs.baseline_vectors)
-        return _fit(emulator.space, theta, runs.y[rows], noise, baseline, options, show=False)
+        return _fit(emulator.space, suite, baseline, options, show=False)
 
 
-def _fit(
-    space: Space,
-    theta: np.ndarray,
-    y: np.ndarray,
-    noise: np.ndarray | None,
-    given: Any,
-    options: FitOptions,
-    show: bool,
-) -> Emulator:
+def _fit(space: Space, suite: Suite, given: Any, options: FitOptions, show: bool) -> Emulator:
     """Fit checked runs. The `given` baseline is a function, or a tuple of none or more layers."""
+    theta, y, noise, x, names = suite
+    checked_outputs(y, options.transform)
     flat = flat_transformed(y, options.transform)
     flat_noise = None if noise is None else noise.reshape(flat.shape)
     source = {"kind": "emulator"}
@@ -154,7 +151,9 @@ def _fit(
     in_range = _fits_float32(y, options.transform) and _fits_float32(space.bounds.T, None)
     for array in (theta, y):  # a user can reach these, and the model must not change
         array.flags.writeable = False
-    return Emulator(layers, theta, runs, space, y.shape[1:], options.transform, in_range, info=info)
+    return Emulator(
+        layers, theta, runs, space, y.shape[1:], options.transform, in_range, x, names, info=info
+    )
 
 
 def _fits_float32(values: np.ndarray, transform: str | None) -> bool:
@@ -184,29 +183,3 @@ def checked_design(space: Space, theta: Parameters) -> Float[np.ndarray, "n d"]:
     if (reason := why_undetermined(space, design)) is not None:
         raise ValueError(reason)
     return design
-
-
-def _checked_runs(theta: np.ndarray, y: Any, transform: str | None) -> np.ndarray:
-    """The outputs as float64, or a ValueError that says what is wrong with them."""
-    # An array's size is checked before it is converted, since that makes a copy.
-    y = y if hasattr(y, "shape") else as_floats(y, "The outputs")
-    if not y.shape or y.shape[0] != len(theta):
-        raise ValueError(
-            f"The design has {len(theta)} runs, but the outputs have shape {y.shape}: their first "
-            "axis must be the runs."
-        )
-    outputs = math.prod(y.shape[1:])
-    if not 1 <= outputs <= MAX_OUTPUTS or outputs * len(theta) > MAX_VALUES:
-        raise ValueError(
-            f"A fit takes 1 to {MAX_OUTPUTS:,} outputs for each run, and {MAX_VALUES:,} values in "
-            f"all; got {len(theta):,} runs of {outputs:,}."
-        )
-    y = checked_outputs(y, transform)
-    _, first, copies = np.unique(theta, axis=0, return_index=True, return_inverse=True)
-    for row, original in enumerate(first[copies]):
-        if row != original and np.array_equal(y[row], y[original]):
-            raise ValueError(
-                f"Rows {original} and {row} are one run repeated, with the same parameters and "
-                "outputs, which would make the error bars too small. Remove one."
-            )
-    return y

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxemu._jax.precision import einsum
+from jaxemu._jax.precision import einsum, product
 from jaxemu.core.stored import Stored
 
 MAX_NODES = 4096  # since the coefficients come from a dense linear solve
@@ -59,8 +59,11 @@ class Spline(Stored, kind="spline"):
 
     def resample(self, values: np.ndarray, x: Float[np.ndarray, " m"], axis: int = -1) -> Any:
         """NumPy `values` at the nodes, interpolated along `axis` to the points `x`."""
-        weights = np.linalg.solve(self.matrix(self.nodes).T, self.matrix(x).T)
-        return np.moveaxis(np.moveaxis(values, axis, -1) @ weights, -1, axis)
+        return np.moveaxis(np.moveaxis(values, axis, -1) @ self.weights(x).T, -1, axis)
+
+    def weights(self, x: Float[Any, " m"]) -> Float[Any, "m n"]:
+        """The linear map from the values at the nodes to those at `x`, which may be traced."""
+        return product(self.matrix(x), np.linalg.inv(self.matrix(self.nodes)))
 
     def matrix(self, x: Float[Any, "*points"]) -> Float[Any, "*points n"]:
         """The linear map from coefficients to the values at `x`; NumPy float64 if all is NumPy."""
