@@ -1,5 +1,7 @@
 import os
 import signal
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -12,6 +14,17 @@ import jaxemu
 
 SWITCHES = {"reference": "JAXEMU_REFERENCE_DATA", "cosmosis": "JAXEMU_TEST_COSMOSIS"}
 
+# Most programs here run for far less time than XLA takes to optimise them. Level 0 compiles faster
+# still, but loses that gain again in the samplers.
+QUICK_OPTIONS = {
+    "xla_backend_optimization_level": 1,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+# JAX keeps the programs of each value apart, so no test is handed one of the other kind.
+COMPILE_QUICKLY = jax.make_user_context(False)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -21,6 +34,60 @@ def pytest_collection_modifyitems(config, items):
     needing = [item for item in items if any(map(item.get_closest_marker, off))]
     config.hook.pytest_deselected(items=needing)
     items[:] = [item for item in items if item not in needing]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_compiler():
+    """Add `QUICK_OPTIONS` to whatever is compiled while `COMPILE_QUICKLY` is set.
+
+    XLA_FLAGS would bind every test and subprocess, and XLA aborts on a flag that it has dropped.
+    """
+    from jax._src import compiler
+
+    usual = compiler.get_compile_options
+    known = {name: value for name, value in QUICK_OPTIONS.items() if xla_accepts(name, value)}
+
+    def options(*arguments, env_options_overrides=None, **others):
+        overrides = (known if COMPILE_QUICKLY.value else {}) | (env_options_overrides or {})
+        return usual(*arguments, env_options_overrides=overrides, **others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", options)
+        yield
+
+
+def xla_accepts(name, value):
+    try:
+        jax.jit(lambda x: x, compiler_options={name: value}).lower(0).compile()
+    except jax.errors.JaxRuntimeError:
+        warnings.warn(f"XLA has no option {name}, so the tests may be slower.", stacklevel=1)
+        return False
+    return True
+
+
+@contextmanager
+def compiling(quickly):
+    before = COMPILE_QUICKLY.get_global()
+    COMPILE_QUICKLY.set_global(quickly)  # the samplers compile in threads of their own
+    try:
+        yield
+    finally:
+        COMPILE_QUICKLY.set_global(before)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """The tests that a plain run leaves out have the users' compiler, for their fixtures too."""
+    with compiling(quickly=not any(map(item.get_closest_marker, ["slow", *SWITCHES]))):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """So have tests of rounding and of XLA itself, but not the fixtures that they share."""
+    as_users = "float32" in item.name or item.get_closest_marker("users_compiler")
+    with compiling(quickly=COMPILE_QUICKLY.value and not as_users):
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ def wide(row):
 
 
 @pytest.mark.parametrize("batched", [lambda rows: over_rows(wide, rows), jax.vmap(sealed(wide))])
+@pytest.mark.users_compiler
 def test_a_batch_of_wide_rows_is_right_to_its_last_row_in_bounded_memory(batched):
     rows = np.random.default_rng(0).random((43, 512), np.float32)
     program = jax.jit(batched).lower(rows).compile()

@@ -116,6 +116,7 @@ np.testing.assert_allclose([value, slope["a"]], [-np.log(2 * np.pi * a), -1 / a]
 
 
 @pytest.mark.parametrize("program", [TWO_LIKELIHOODS, ON_A_MESH], ids=["summed", "on a mesh"])
+@pytest.mark.users_compiler
 def test_likelihoods_finish_under_vmap(program):
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

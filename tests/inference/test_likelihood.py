@@ -18,6 +18,7 @@ def gaussian(data, mean, covariance):
 
 
 @pytest.mark.parametrize(("wide", "tolerance"), [(False, 1e-5), (True, 1e-12)])
+@pytest.mark.users_compiler
 def test_equals_scipy(linear, wide, tolerance):
     with jax.enable_x64(wide):
         value = linear.posterior.likelihood(POINT)
@@ -182,6 +183,7 @@ def test_names_and_domains_of_emulators_are_enforced(emulated):
     assert np.isnan(jax.jit(likelihood)({"a": 0.5, "b": 2.5}))
 
 
+@pytest.mark.users_compiler
 def test_a_batch_agrees_with_single_calls_where_a_sum_of_products_is_broadcast():
     """jaxlib 0.10.2 fails this, and is excluded for it."""
     epochs, bins = np.linspace(0, 1, 10), np.linspace(0, 1, 40)
