@@ -38,7 +38,8 @@ def run(
     """Run each row of `theta` that `directory` does not hold yet, and return all that it holds.
 
     Call it again to resume, or with more rows appended to extend the campaign. A run that fails
-    is recorded with its error, and the others go on.
+    is recorded with its error, and the others go on. NaN and masked values are missing, and are
+    kept as NaN. A run with no value at all, or with an infinite one, has failed.
 
     Args:
         simulator: A function from a dict of parameters to an array or a dict of arrays, or a

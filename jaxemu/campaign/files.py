@@ -5,7 +5,7 @@ output, and a fit would not notice. So wherever the numbering is in doubt, it is
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.campaign.driver import design_rows
-from jaxemu.campaign.folder import Outcome, first_flaw
+from jaxemu.campaign.folder import Outcome, Output, first_flaw
 from jaxemu.campaign.results import Results, results_of
 from jaxemu.tables.column_names import is_coordinate
-from jaxemu.tables.grids import common_grid
+from jaxemu.tables.grids import common_grid, starts_with_a_grid
 from jaxemu.tables.read import read_output
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def gather(
     run that is not done, and one that cannot be read as a run that failed.
 
     Files that may belong to other rows raise ValueError, as in `jaxemu fit`. Files on different
-    grids give a warning, and can be interpolated from `Results.each`.
+    grids give a warning: pass `Results.each` of the grid and of the output to `fit`.
     """
     rows = design_rows(space, theta)
     numbers = list(range(len(rows)) if runs is None else map(int, runs))
@@ -59,6 +59,7 @@ def read_run_files(
     numbers: list[int] | None,
     rival: list[int],
     advice: str,
+    read: Callable[[Path], Output] = read_output,
 ) -> Results:
     """Read the files that have these `numbers`, one for each row, unless they may be mismatched.
 
@@ -80,7 +81,7 @@ def read_run_files(
     if present == strays:
         raise ValueError(f"No file matches {pattern}, such as {_file(pattern, runs[0])}.")
 
-    outcomes = {run: _read(_file(pattern, run)) for run in present - strays}
+    outcomes = {run: _outcome(read, _file(pattern, run)) for run in present - strays}
     results = results_of(space.names, theta, runs, outcomes)
     if results.outputs and not _repeat_the_design(results, pattern) and present <= set(rival):
         ours = space.to_unit(results.theta)
@@ -93,7 +94,7 @@ def read_run_files(
 def require_agreement(name: str, ours: np.ndarray, theirs: np.ndarray, source: str) -> None:
     """A parameter that stands both in the design and beside the outputs must be the same."""
     allowed = _AGREEMENT * (np.ptp(ours) or abs(ours).max())
-    if theirs.shape != ours.shape or abs(theirs - ours).max() > allowed:
+    if theirs.shape != ours.shape or (abs(theirs - ours) > allowed).any():
         raise ValueError(
             f"{source} and the design disagree about {name}, so their runs may be mismatched. "
             "Number the runs alike, in a column called run; if these are two quantities, "
@@ -108,9 +109,9 @@ def _file(pattern: str, run: int) -> Path:
         raise ValueError(f"{pattern} may hold only {{run}}, or such as {{run:03d}}.") from None
 
 
-def _read(file: Path) -> Outcome:
+def _outcome(read: Callable[[Path], Output], file: Path) -> Outcome:
     try:
-        output = read_output(file)
+        output = read(file)
     except ValueError as error:
         return str(error)
     return first_flaw(output) or output
@@ -143,7 +144,7 @@ def _log_odds(
     if dof < 1 or len({len(row) for row in rows}) > 1:
         return 0.0
     y = np.array(rows)
-    y = y[:, np.ptp(y, axis=0) > 0]
+    y = y[:, np.ptp(y, axis=0) > 0]  # which also leaves out the outputs that have gaps
     y = (y - y.mean(axis=0)) / y.std(axis=0)
 
     def log_misfit(design: np.ndarray) -> np.ndarray:
@@ -157,8 +158,7 @@ def _log_odds(
 def _warn_of_different_grids(results: Results) -> None:
     """Which array will be emulated is not known here, so check the grid of one of each shape."""
     arrays = results.common_arrays()
-    if [*arrays] == [""] and all(a.ndim == 2 and len(a) > a.shape[1] > 1 for a in arrays[""]):
-        # In columns without a header, the first may be the grid of the second.
+    if [*arrays] == [""] and starts_with_a_grid(arrays[""]):
         arrays = {name: [table[:, i] for table in arrays[""]] for i, name in enumerate(["", "y"])}
     outputs = {own[0].shape: name for name, own in arrays.items() if not is_coordinate(name)}
     try:

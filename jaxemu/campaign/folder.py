@@ -4,7 +4,7 @@
     simulator.json      the simulator's fingerprint; a folder without one takes the next simulator
     lock                held by the driver while it lives
     runs/000012.npz     what run 12 returned: `output`, or one `output.NAME` for each named array
-    failed/000012.txt   why run 12 failed, beside its output if that was not finite
+    failed/000012.txt   why run 12 failed, beside its output if that was infinite or empty
     work/000012/        the log and the output file of a command
     job.sh              for a job array, the script that does one run
 
@@ -29,6 +29,7 @@ from jaxtyping import Float
 
 from jaxemu.core.atomic import atomic_write, save_or_rescue
 from jaxemu.tables.binary import naming_failures
+from jaxemu.tables.grids import is_grid
 
 Output = np.ndarray | dict[str, np.ndarray]
 Outcome = Output | str  # a run's arrays, or the text of its error
@@ -182,14 +183,15 @@ class Folder:
 
 
 def first_flaw(output: Output) -> str | None:
-    """A message that names the first masked or non-finite value, or None if there is none."""
-    for name, array in (output if isinstance(output, dict) else {_KEY: output}).items():
-        masked = np.ma.getmaskarray(array)
-        values = np.asarray(array)
-        flawed = masked | ~np.isfinite(values)
-        if flawed.any():
-            place = tuple(np.argwhere(flawed)[0].tolist())
-            return f"{name}{list(place) or ''} is {'masked' if masked[place] else values[place]}"
+    """Why a run has failed, or None. Values may be missing, but not all, and none is infinite."""
+    arrays = output if isinstance(output, dict) else {_KEY: output}
+    for name, array in arrays.items():
+        if (infinite := np.isinf(array)).any():
+            place = tuple(np.argwhere(infinite)[0].tolist())
+            return f"{name}{list(place) or ''} is {array[place]}"
+    results = [name for name, array in arrays.items() if not is_grid(name, array)]
+    if results and all(np.isnan(arrays[name]).all() for name in results):
+        return f"every value of {', '.join(results)} is missing"
     return None
 
 

@@ -57,7 +57,7 @@ def pack(simulator: Simulator) -> bytes:
 
 
 def _numbers(value: Any) -> np.ndarray:
-    """What a simulator returned as an array of real numbers, with any mask kept."""
+    """What a simulator returned as an array of real numbers, with NaN where it is masked."""
     array = np.asarray(value)
     if array.dtype.kind not in "fiub" or array.size == 0:
         raise ValueError(
@@ -65,7 +65,7 @@ def _numbers(value: Any) -> np.ndarray:
             f"not {value!r:.80}."
         )
     mask = _mask(value)
-    return np.ma.array(array, mask=mask) if mask.any() else array
+    return np.where(mask, np.nan, array) if mask.any() else array
 
 
 def _mask(value: Any) -> np.ndarray:

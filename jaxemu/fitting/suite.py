@@ -43,7 +43,7 @@ def checked_suite(
         y, own_names = _from_columns(y)
         names = own_names if names is None else names
     if np.iterable(x) and np.iterable(next(iter(x), None)):
-        x, y, noise = _on_one_grid(len(theta), x, y, noise, transform)
+        x, y, noise = on_one_grid(len(theta), x, y, noise, transform)
     y = _checked_runs(theta, y, transform)
     noise = checked_noise(noise, y, transform)
     if noise is not None:
@@ -110,13 +110,13 @@ def _checked_runs(theta: np.ndarray, y: Any, transform: str | None) -> np.ndarra
     return y
 
 
-def _on_one_grid(
-    runs: int, grids: Any, y: Any, noise: Any, transform: str | None
+def on_one_grid(
+    runs: int, grids: Any, y: Any, noise: Any, transform: str | None, onto: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray, Any]:
     """The common x, and the outputs and their noise there, from runs on `grids` of their own.
 
     The common grid is the longest one, extended with the points of those that reach beyond it. A
-    run's values are missing outside its own range.
+    run's values are missing outside its own range. `onto` is a rising grid to use in its place.
     """
     if not len(grids) == len(y) == runs:
         raise ValueError(
@@ -141,7 +141,7 @@ def _on_one_grid(
     # A point much nearer than the next one on the grid would make the splines ring.
     first_step, last_step = np.diff(x)[[0, -1]] if len(x) > 1 else (0.0, 0.0)
     below = lowest[lowest < x[0] - first_step / 2]
-    x = np.sort(np.r_[below, x, highest[highest > x[-1] + last_step / 2]])
+    x = np.sort(np.r_[below, x, highest[highest > x[-1] + last_step / 2]]) if onto is None else onto
 
     def resampled(run: int) -> np.ndarray:
         if transform != "log":

@@ -1,4 +1,7 @@
-"""The named arrays in a NumPy, HDF5, FITS or ECSV file, each read when it is asked for."""
+"""The named arrays in a NumPy, HDF5, FITS or ECSV file, each read when it is asked for.
+
+A value that the file marks as missing, by a mask, a null or a fill value, is NaN.
+"""
 
 import os
 import warnings
@@ -37,7 +40,7 @@ def entries(path: Path) -> list[Entry] | None:
     for matches, reader in readers:
         if matches:
             with naming_failures(path):
-                return [field for entry in reader(path) for field in _fields(entry)]
+                return _with_masks([field for entry in reader(path) for field in _fields(entry)])
     return None
 
 
@@ -58,6 +61,24 @@ def _fields(entry: Entry) -> Iterator[Entry]:
         dtype = entry.dtype[name]
         load = partial(lambda name: entry.load()[name], name)
         yield Entry(name, entry.shape + dtype.shape, dtype.base, load, remarks=entry.remarks)
+
+
+def _with_masks(found: list[Entry]) -> list[Entry]:
+    """Apply each array NAME.mask to NAME, which is how astropy stores a masked column."""
+
+    def load(entry: Entry, mask: Entry) -> np.ndarray:
+        return np.where(mask.load(), np.nan, entry.load())
+
+    by_name = {entry.name: entry for entry in found}
+    masks = {name: by_name[f"{name}.mask"] for name in by_name if f"{name}.mask" in by_name}
+    applied = {mask.name for mask in masks.values()}
+    return [
+        entry._replace(dtype=np.dtype(float), load=partial(load, entry, masks[entry.name]))
+        if entry.name in masks and entry.dtype.kind in "fiub"
+        else entry
+        for entry in found
+        if entry.name not in applied
+    ]
 
 
 def _loaded(name: str, values: Any, unit: Any, remarks: str) -> Entry:
@@ -109,9 +130,12 @@ def _npz(path: Path) -> Iterator[Entry]:
 def _hdf5(path: Path) -> list[Entry]:
     import h5py
 
-    def load(name: str) -> np.ndarray:
+    def load(name: str, fills: list[Any]) -> np.ndarray:
         with h5py.File(path) as file:
-            return np.asarray(file[name][()])
+            values = np.asarray(file[name][()])
+        if not fills or values.dtype.kind not in "fiu":
+            return values
+        return np.where(np.isin(values, np.hstack(fills).astype(values.dtype)), np.nan, values)
 
     found: list[Entry] = []
 
@@ -120,7 +144,11 @@ def _hdf5(path: Path) -> list[Entry]:
             attributes = {key.casefold(): value for key, value in node.attrs.items()}
             unit = _text(attributes.get("units", attributes.get("unit")))
             remarks = "".join(_as_lines(owner.attrs) for owner in (node, node.parent, node.file))
-            own = partial(load, name)
+            # These two attributes are the convention of netCDF.
+            fills = [
+                attributes[key] for key in ("_fillvalue", "missing_value") if key in attributes
+            ]
+            own = partial(load, name, fills)
             found.append(Entry(os.fsdecode(name), node.shape, node.dtype, own, unit, remarks))
 
     with h5py.File(path) as file:

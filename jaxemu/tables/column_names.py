@@ -28,6 +28,11 @@ _COORDINATE = re.compile(
 _SYMBOL = re.compile(rf"({_SYMBOLS})([^a-z\d].*)?")
 _WAVENUMBER = re.compile(rf"(k|kh|wavenumber)({_QUALIFIERS}|h?mpc)?s?([^a-z\d].*)?")
 _REDSHIFT = re.compile(r"(z|redshift)(out)?s?")
+_NOTES = re.compile(r"(note|comment|remark|description|status)s?")
+_SEED = re.compile(r"(\w*_)?(seed|phase|reali[sz]ation)s?")
+_LOGARITHM = re.compile(
+    r"(log_?10|log|lg|ln)[ _]?(\((?P<inside>.+)\)|(?P<after>.+))", re.IGNORECASE
+)
 _ERROR = re.compile(r"err|sigma|std|noise|(?<![a-z])(var|variance|unc|uncertainty|cov)(?![a-z])")
 
 # A unit follows its name in square brackets, or in round ones after a space: P(k) has none.
@@ -62,6 +67,21 @@ def is_redshift(name: str) -> bool:
 
 def is_error(name: str) -> bool:
     return bool(_ERROR.search(_bare(name)))
+
+
+def is_seed(name: str) -> bool:
+    return bool(_SEED.fullmatch(_bare(name)))
+
+
+def holds_notes(name: str) -> bool:
+    """Whether a column of this name is for words, so that it lacks no numbers if it is empty."""
+    return bool(_NOTES.fullmatch(_bare(name))) or label_rank(name) is not None
+
+
+def without_logarithm(name: str) -> str:
+    """P for a name such as log10_P or ln(P). Any other name stays as it is."""
+    match = _LOGARITHM.fullmatch(name)
+    return match["inside"] or match["after"] if match else name
 
 
 def stem(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The coordinate that the runs' outputs are tabulated on, such as k, which all runs must share.
+"""The coordinate that the runs' outputs are tabulated on, such as k.
 
 Files seldom say which array that is. It is recognised by its name, by standing first in the file,
 or by rising in even steps.
@@ -84,11 +84,13 @@ def on_axes(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> list[Co
 def differing_run(arrays: Arrays, tolerance: float = _SAME) -> int | None:
     """The index of the first array that differs from `arrays[0]`, or None if none does."""
     first = arrays[0]
-    rounding = np.finfo(float).eps * abs(first).max(initial=0)
+    rounding = np.finfo(float).eps * np.nanmax(abs(first), initial=0)
     for place, other in enumerate(arrays):
         if other is first:
             continue
-        if other.shape != first.shape or not np.allclose(other, first, tolerance, rounding):
+        if other.shape != first.shape:
+            return place
+        if not np.allclose(other, first, tolerance, rounding, equal_nan=True):
             return place
     return None
 
@@ -113,6 +115,28 @@ def difference(one: np.ndarray, other: np.ndarray) -> str:
     other = other.ravel()
     place = np.argmax(abs(one - other) / (abs(one) + abs(other) + np.finfo(float).tiny))
     return f"{one[place]:.7g} against {other[place]:.7g}"
+
+
+def is_grid(name: str, values: np.ndarray) -> bool:
+    """Whether an array is called after a coordinate, and is in order like one."""
+    return is_coordinate(name) and is_ordered(values)
+
+
+def is_ordered(values: np.ndarray) -> bool:
+    """Whether several values rise or fall throughout. NaN may pad a short grid."""
+    known = values[~np.isnan(values)]
+    return np.squeeze(values).ndim == 1 and len(known) > 1 and _is_monotonic(known)
+
+
+def starts_with_a_grid(tables: Arrays) -> bool:
+    """Whether each run's bare array may be columns such as k and P, with the coordinate first."""
+    if not all(table.ndim == 2 and table.shape[1] == tables[0].shape[1] > 1 for table in tables):
+        return False
+    firsts = [table[:, 0] for table in tables]
+    is_tall = max(map(len, firsts)) > tables[0].shape[1]
+    if not (is_tall and all(len(first) == 1 or is_ordered(first) for first in firsts)):
+        return False
+    return differing_run(firsts) is None or all(first[0] <= first[-1] for first in firsts)
 
 
 def _lies_along(arrays: Arrays, shapes: Sequence[tuple[int, ...]]) -> bool:

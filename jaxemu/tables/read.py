@@ -15,8 +15,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.tables.binary import Entry, entries, naming_failures
-from jaxemu.tables.column_names import label_rank
-from jaxemu.tables.text import TextColumns
+from jaxemu.tables.column_names import holds_notes, label_rank
+from jaxemu.tables.grids import is_grid, is_ordered
+from jaxemu.tables.text import TextColumns, carry_units
 
 _MATRICES = ("theta", "params", "parameters", "design")
 _NAME_LISTS = ("names", "parameter_names", "param_names")
@@ -37,6 +38,9 @@ class Table:
         self.listed: list[str] = []  # the file's own list of parameter names
         found = entries(self.path)
         found = self._text_entries(expected) if found is None else self._with_matrix_columns(found)
+        self._index(found)
+
+    def _index(self, found: list[Entry]) -> None:
         self._entries = found
         self._places: defaultdict[str, list[int]] = defaultdict(list)
         for place, entry in enumerate(found):
@@ -47,6 +51,32 @@ class Table:
     def is_unnamed(self) -> bool:
         """Whether the file is a bare array, such as text with no header."""
         return len(self._entries) == 1 and not self._entries[0].name
+
+    @property
+    def unnamed_columns(self) -> int:
+        """How many columns lack a name: those of a bare array, or of a matrix such as `theta`."""
+        if self._text is not None:
+            return self._text.header.width if self.is_unnamed else 0
+        matrix = self._unnamed_matrix()
+        return 0 if matrix is None else (*matrix.shape, 1)[1]
+
+    def name_columns(self, names: Sequence[str]) -> None:
+        """Give a name to each of the `unnamed_columns`."""
+        if self._text is not None:
+            self._text.header = self._text.header._replace(names=list(names))
+            self._index(_text_columns(self._text))
+        elif (matrix := self._unnamed_matrix()) is not None:
+            self.listed = list(names)
+            others = [entry for entry in self._entries if entry is not matrix]
+            self._index(self._matrix_columns(matrix) + others)
+
+    def _unnamed_matrix(self) -> Entry | None:
+        matrix = self._entries[0] if self.is_unnamed else _parameter_matrix(self._entries)
+        return None if matrix is None or self.listed or len(matrix.shape) not in (1, 2) else matrix
+
+    def empty_rows(self) -> dict[int, int]:
+        """The skipped lines that may stand for missing values, and how many rows precede each."""
+        return {} if self._text is None else self._text.empty_rows()
 
     @property
     def has_row_names(self) -> bool:
@@ -126,10 +156,19 @@ class Table:
         return [np.atleast_1d(self[name]) for name in names]
 
     def columns(self, names: Sequence[str]) -> list[Float[np.ndarray, " n"]]:
-        """Like `each`, for arrays that must hold one number for each run."""
+        """Like `each`, for arrays that must hold one number for each run, with none missing."""
         if len(self.shape(names[0])) > 1:
             raise ValueError(f"{self.path}: {names[0]} must hold one number for each run.")
-        return self.each(names)
+        columns = self.each(names)
+        for name, column in zip(names, columns, strict=True):
+            if (missing := np.isnan(column)).any():
+                row = int(missing.argmax())
+                line = "" if self._text is None else f"line {self._text.line_of(row)}, "
+                raise ValueError(
+                    f"{self.path}, {line}column {name}: row {row} (from 0) has no value. "
+                    "Only outputs may be missing."
+                )
+        return columns
 
     def design(self, names: Sequence[str]) -> Float[np.ndarray, "n d"]:
         """The columns of the named parameters, side by side."""
@@ -177,24 +216,15 @@ class Table:
         return f"{self.path} has no column {name!r}.{advice} It has {listing(known)}."
 
     def _text_entries(self, expected: Sequence[str]) -> list[Entry]:
-        text = self._text = TextColumns(self.path, expected)
-        header = text.header
-        if header.names is None:
-            return [Entry("", (), np.dtype(float), text.matrix)]
-        units = header.units or [""] * header.width
-        kinds = [np.dtype(float if text.is_numeric(i) else str) for i in range(header.width)]
-        return [
-            Entry(name, (-1,), kinds[i], partial(text.column, i), units[i])
-            for i, name in enumerate(header.names)
-        ]
+        self._text = TextColumns(self.path, expected)
+        return _text_columns(self._text)
 
     def _with_matrix_columns(self, found: list[Entry]) -> list[Entry]:
         """Put a column for each listed name before the arrays, if the file has such a matrix."""
         by_name = {entry.name.casefold(): entry for entry in found}
         names = next((by_name[key] for key in _NAME_LISTS if key in by_name), None)
-        keys = (key + suffix for suffix in ("", "_train") for key in _MATRICES)
-        matrix = next((by_name[key] for key in keys if key in by_name), None)
-        if names is None or matrix is None or len(matrix.shape) != 2:
+        matrix = _parameter_matrix(found)
+        if names is None or matrix is None:
             return found
         if matrix.shape[1:] != names.shape:
             raise ValueError(
@@ -203,11 +233,33 @@ class Table:
             )
         with naming_failures(self.path):
             self.listed = [n.decode() if isinstance(n, bytes) else str(n) for n in names.load()]
-            values = matrix.load()
+        return self._matrix_columns(matrix) + found
+
+    def _matrix_columns(self, matrix: Entry) -> list[Entry]:
+        with naming_failures(self.path):
+            values = matrix.load().reshape(matrix.shape[0], len(self.listed))
         return [
             Entry(name, matrix.shape[:1], matrix.dtype, column.view)
             for name, column in zip(self.listed, values.T, strict=True)
-        ] + found
+        ]
+
+
+def _text_columns(text: TextColumns) -> list[Entry]:
+    header = text.header
+    if header.names is None:
+        return [Entry("", (), np.dtype(float), text.matrix)]
+    units = header.units or [""] * header.width
+    kinds = [np.dtype(float if text.is_numeric(i) else str) for i in range(header.width)]
+    return [
+        Entry(name, (-1,), kinds[i], partial(text.column, i), units[i])
+        for i, name in enumerate(header.names)
+    ]
+
+
+def _parameter_matrix(found: list[Entry]) -> Entry | None:
+    by_name = {entry.name.casefold(): entry for entry in found if len(entry.shape) == 2}
+    keys = (key + suffix for suffix in ("", "_train") for key in _MATRICES)
+    return next((by_name[key] for key in keys if key in by_name), None)
 
 
 def read_design(path: str | os.PathLike[str], names: Sequence[str]) -> Float[np.ndarray, "n d"]:
@@ -219,13 +271,47 @@ def read_output(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarr
     """What one run wrote: a bare array, or its numeric arrays or columns by name."""
     table = Table(path)
     if table.is_unnamed:
-        return table[""]
+        values = table[""]
+        if not (values.ndim == 2 and len(values) > values.shape[1] and is_ordered(values[:, 0])):
+            _refuse_unclear_empty_rows(table, len(np.atleast_1d(values)))
+        return values
     names = [name for name in table.names if name or not table.has_row_names]
     if not names:
         raise ValueError(f"{path} holds no numbers.")
-    if all(table.shape(name) == (-1,) for name in names):
-        return dict(zip(names, table.each(names), strict=True))
-    return {name: table[name] for name in names}
+    refuse_quantities_in_words(table, names)
+    if not all(table.shape(name) == (-1,) for name in names):
+        return {name: table[name] for name in names}
+    columns = dict(zip(names, table.each(names), strict=True))
+    first = columns[names[0]]
+    if len(names) == 1 or not (is_ordered(first) or any(is_grid(*c) for c in columns.items())):
+        _refuse_unclear_empty_rows(table, len(first))
+    return columns
+
+
+def refuse_quantities_in_words(table: Table, numeric: Sequence[str]) -> None:
+    """A column such as "1.5 Mpc", "2 Mpc" beside the `numeric` ones must not be passed over."""
+    shapes = {table.shape(name) for name in numeric} - {(), (-1,)}
+    for name in table.word_columns:
+        if holds_notes(name) or table.shape(name) not in shapes:
+            continue
+        if carry_units(words := table.words(name)):
+            raise ValueError(
+                f"{table.path}, column {name}: {words[0][:60]!r} is not a number. "
+                "Store the numbers, with the unit as the column's own."
+            )
+
+
+def _refuse_unclear_empty_rows(table: Table, rows: int) -> None:
+    """Where no coordinate places the values, skipping a row that is missing would move the rest.
+
+    Empty rows that divide the others into equal blocks are only layout.
+    """
+    inner = {line: row for line, row in table.empty_rows().items() if 0 < row < rows}
+    if len(set(np.diff(sorted({0, *inner.values(), rows})))) > 1:
+        raise ValueError(
+            f"{table.path}, line {min(inner)}: this empty row may stand for missing values. "
+            "Write nan for them, or remove the row."
+        )
 
 
 def listing(names: Sequence[str], most: int = 20) -> str:

@@ -1,8 +1,9 @@
 """Delimited text as people and spreadsheets save it.
 
 Cells are separated by commas, semicolons, tabs, bars or spaces. The header may follow a title or a
-`#`. Empty rows and comments are skipped. Any other row that is not data is an error that names its
-line, and so is text that can be read in two ways.
+`#`. Empty rows and comments are skipped. A cell that is empty, or holds a mark such as NA, is NaN.
+Any other row that is not data is an error that names its line, and so is text that can be read in
+two ways.
 
 `TextColumns` reads the rows. `find_header` picks the header from the lines above them. The
 functions at the end split one line into cells, and read the number in a cell.
@@ -21,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.tables.column_names import are_units, is_coordinate_symbol, name_and_unit
+from jaxemu.tables.column_names import are_units, holds_notes, is_coordinate_symbol, name_and_unit
 
 _DELIMITERS = ";\t|,"
 # A spreadsheet takes a cell that starts so for a formula, unless an apostrophe comes first.
@@ -30,19 +31,25 @@ FORMULA_MARKS = ("=", "+", "-", "@")
 _RESPELLED = str.maketrans({"D": "e", "d": "e", "\N{MINUS SIGN}": "-", ",": "."})
 _GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}([,.'\s]\d{3})+([.,]\d+)?\s*")  # as in 1,234.5
 _SPREADSHEET_ERROR = re.compile(r"\s*#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+[,;\t] *[-.\d])")
-_REMARK = re.compile(r'(?<=\d) +#[^"]*$')
+_REMARK = re.compile(r'(?<=\d) +#(?!N/A)[^"]*$')
 _LONG_EXPONENT = re.compile(r"\s*([-+]?\d?\.\d+)([-+]\d{3})\s*")  # Fortran drops its E
 _FORTRAN = r"(?:[-+*.\dED]|NaN|Infinity)*"
-# Numbers that touch, or a mark for one that is missing or too wide for its field
-_DAMAGED = re.compile(
-    rf"{_FORTRAN}(\.\d|\d\.|\*\*\*){_FORTRAN}|-?\d+-\d+|n/?a|null|none", re.IGNORECASE
+# Numbers that touch, or the mark for one that is too wide for its field
+_DAMAGED = re.compile(rf"{_FORTRAN}(\.\d|\d\.|\*\*\*){_FORTRAN}|-?\d+-\d+", re.IGNORECASE)
+# How R, pandas, astropy, spreadsheets, C and people write a value that is missing
+_MISSING = re.compile(
+    r"|#?n/?a|n\.a\.|<na>|null|none|missing|[-+]?nan(\(\w*\))?|--?"
+    r"|[\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}]",
+    re.IGNORECASE,
+)
+_QUANTITY = re.compile(
+    r"[-+\N{MINUS SIGN}]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d+)?(?P<gap>\s*)(?P<unit>[^-+.,:\d\s].*)"
 )
 _QUOTED = re.compile(r'"[^"]*"')
 
 Line = tuple[int, str]  # a line's number and its text
 _Row = tuple[int, list[str]]  # a line's number and its cells
 
-_MISSING = ("na", "none", "null")
 _WHOLE = re.compile(r"\s*[-+]?\d+\s*")
 _DECIMAL_COMMA = re.compile(r"\s*[-+\N{MINUS SIGN}]?\d+(,\d+)?([eE][-+]?\d+)?\s*")
 _SETTING = re.compile(r"[:=](\s|$)")
@@ -79,7 +86,13 @@ class TextColumns:
         self.remarks = "\n".join(text for number, text in preview if number < sample[0][0])
 
     def is_numeric(self, column: int) -> bool:
-        return any(column < len(row) and is_numeric(row[column]) for row in self._sample)
+        """Whether the column is meant for numbers, even if it lacks them or they carry units."""
+        cells = [row[column] for row in self._sample if column < len(row)]
+        if any(map(is_numeric, cells)):
+            return True
+        if self.header.names is None or holds_notes(self.header.names[column]):
+            return False
+        return all(map(is_missing, cells)) or carry_units(cells)
 
     def preview(self, column: int) -> Float[np.ndarray, " some"]:
         """The column's first values, with NaN for a cell that is not a number."""
@@ -100,6 +113,28 @@ class TextColumns:
         values = self.read(range(self.header.width))
         return values.ravel() if 1 in values.shape else values
 
+    def line_of(self, row: int) -> int:
+        """The line on which a row of `read` stands."""
+        lines = self._lines(with_empty_cells=self.header.width == 1)
+        return next(islice(self._rows(lines), row, None))[0]
+
+    def empty_rows(self) -> dict[int, int]:
+        """The skipped rows that may stand for missing values: by line, how many rows precede each.
+
+        These are rows of nothing but delimiters, and in a single column blank lines between values.
+        """
+        is_column = self.header.width == 1
+        start = self.header.line if self.header.names else 0
+        found = {}
+        rows = 0
+        with self.path.open(encoding="utf-8-sig") as file:
+            for number, text in islice(enumerate(file, 1), start, None):
+                if text.strip(_BLANK) or (is_column and text.strip() == _EMPTY_CELL):
+                    rows += number > self.header.line and not is_comment(text)
+                elif is_column or (self._delimiter != " " and self._delimiter in text):
+                    found[number] = rows
+        return {line: row for line, row in found.items() if not is_column or 0 < row < rows}
+
     def words(self, column: int) -> list[str]:
         """A column as it is written."""
         with self._naming_failures():
@@ -109,9 +144,10 @@ class TextColumns:
     def _numbers(self, line: int, cells: list[str], columns: Sequence[int]) -> list[float]:
         width = self.header.width
         if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
-            raise ValueError(
+            advice = " It is unclear which are missing: write nan in their place."
+            raise RaggedRowsError(
                 f"{self.path}, line {line}: expected {width} cells and found {len(cells)}: "
-                f"{self._delimiter.join(cells)[:60]!r}."
+                f"{self._delimiter.join(cells)[:60]!r}.{advice if is_data_row(cells) else ''}"
             )
         try:
             return [float(cells[i]) for i in columns]
@@ -120,10 +156,14 @@ class TextColumns:
 
     def _respelled(self, line: int, cell: str, column: int) -> float:
         """Read a number that `float` cannot, such as 1.5D+03 or 1,5, or raise an error."""
+        if is_missing(cell):
+            return np.nan
         value = parse_number(cell)
         if value is not None and ("," not in cell or self._has_decimal_commas):
             return value
-        flaw = f"{repr(cell[:60]) if cell else 'an empty cell'} is not a number."
+        flaw = f"{cell[:60]!r} is not a number."
+        if carry_units([cell]):
+            flaw += " Write the unit once, in the header."
         if is_numeric(cell):
             flaw = (
                 f"a mark in {cell!r} may stand for decimals or thousands. "
@@ -189,6 +229,10 @@ class AmbiguousTableError(ValueError):
     """The text can be read in two ways. The message starts with the line."""
 
 
+class RaggedRowsError(ValueError):
+    """A row has more or fewer cells than the others."""
+
+
 class _Reading(NamedTuple):
     """One way to read a line as the header."""
 
@@ -196,6 +240,21 @@ class _Reading(NamedTuple):
     names: list[str]
     units: Sequence[str] = ()
     has_own_delimiter: bool = False
+
+
+def read_ragged_rows(path: Path) -> list[Float[np.ndarray, " _cells"]]:
+    """The rows of a file that holds only numbers and comments, each as long as it is written."""
+    numbered = enumerate(path.read_text("utf-8-sig").splitlines(), 1)
+    lines = [line for line in numbered if line[1].strip(_BLANK) and not is_comment(line[1])]
+    delimiter = _delimiter_of([text for _, text in lines[-50:]])
+    rows = []
+    for number, text in lines:
+        cells = _without_empty_tail(split(text, delimiter))
+        for cell in cells:
+            if "," in cell or (parse_number(cell) is None and not is_missing(cell)):
+                raise ValueError(f"{path}, line {number}: {cell[:60]!r} is not a number.")
+        rows.append(np.array([*map(parse_number, cells)], dtype=float))
+    return rows
 
 
 def find_delimiter(lines: Sequence[Line]) -> str:
@@ -227,8 +286,8 @@ def find_header(lines: Sequence[Line], delimiter: str, expected: Collection[str]
     start = _first_data_row(rows, expected)
     first = rows[start][0] if start < len(rows) else lines[-1][0] + 1
     data = [cells for _, cells in rows[start:] or rows[-1:]]
-    width = _most_common([len(_without_empty_tail(cells)) for cells in data])
-    widths = range(width, max(width, _most_common([len(cells) for cells in data])) + 1)
+    widths = _possible_widths(data)
+    width = widths[0]
     texts = dict(lines)
     above = [line for line in lines if line[0] < first]
     if not above and _numbers_its_columns(data, delimiter, first):
@@ -265,12 +324,22 @@ def find_header(lines: Sequence[Line], delimiter: str, expected: Collection[str]
                 "or write with R's row.names = FALSE or pandas' index=False."
             )
     if not (fits or known(best.names)):
-        return Header(first - 1, None, width)
+        # Empty cells at the end of every row are a spreadsheet's, unless other values are missing.
+        has_gaps = any(not cell.strip() for cells in data for cell in cells[:width])
+        is_open_ended = len(data) == 1 and len(widths) > 2
+        return Header(first - 1, None, widths[-1] if has_gaps or is_open_ended else width)
     for number, text in above:
         if number > best.line and (units := _units(text, delimiter, len(best.names))):
             plain_between = any(best.line < other < number for other, _ in rows)
             return Header(best.line if plain_between else number, best.names, len(units), units)
     return Header(best.line, best.names, len(best.names), best.units)
+
+
+def _possible_widths(data: list[list[str]]) -> range:
+    """How many columns the rows may have. Empty cells at their ends may count or not."""
+    written = _most_common([len(cells) for cells in data])
+    filled = max(len(_without_empty_tail(cells)) for cells in data if len(cells) == written)
+    return range(filled, written + 1)
 
 
 def _first_data_row(rows: Sequence[_Row], expected: Collection[str]) -> int:
@@ -293,10 +362,10 @@ def _first_data_row(rows: Sequence[_Row], expected: Collection[str]) -> int:
 
 
 def _is_damaged_row(cells: list[str]) -> bool:
-    """Whether a row holds broken numbers. Integers alone are a title, such as a year or a count."""
+    """Whether a row holds broken or missing numbers. Integers alone are a title, such as a year."""
     rest = [cell for cell in cells if cell.strip() and not _WHOLE.fullmatch(cell)]
     return bool(rest) and all(
-        is_numeric(cell) or _DAMAGED.fullmatch(cell.strip()) or _SPREADSHEET_ERROR.match(cell)
+        is_data_row([cell]) or _DAMAGED.fullmatch(cell.strip()) or _SPREADSHEET_ERROR.match(cell)
         for cell in rest
     )
 
@@ -306,8 +375,9 @@ def _names_by_numbers(cells: list[str], below: list[str], expected: Collection[s
     pairs = zip_longest(map(str.strip, cells), below, fillvalue="")
     words = [cell.casefold() for cell, under in pairs if is_numeric(under) and not is_numeric(cell)]
     if words == [""]:
-        return not cells[0] and (below[0] == "0" or _counts_from_zero(cells[1:]))
-    is_name = [word.isidentifier() and word not in _MISSING for word in words]
+        is_index = below[0] == "0" and all(map(is_numeric, cells[1:]))
+        return not cells[0] and (is_index or _counts_from_zero(cells[1:]))
+    is_name = [word.isidentifier() and not is_missing(word) for word in words]
     return any(word in expected for word in words) or (bool(words) and all(is_name))
 
 
@@ -401,11 +471,21 @@ def is_comment(line: str) -> bool:
 
 def _delimiter_of(lines: Sequence[str]) -> str:
     """The first of the delimiters that most lines hold, or else a space."""
-    bare = [_REMARK.sub("", _QUOTED.sub("", line)).strip() for line in lines]
+    bare = [_REMARK.sub("", _QUOTED.sub("", line)).strip(" ") for line in lines]
     held = (d for d in _DELIMITERS if 2 * sum(d in line for line in bare) > len(bare))
     delimiter = next(held, " ")
-    lined_up = delimiter == "\t" and re.search(r"\d +[-.\d]", bare[-1])
-    return " " if lined_up else delimiter
+    return " " if delimiter == "\t" and _are_lined_up(bare) else delimiter
+
+
+def _are_lined_up(lines: Sequence[str]) -> bool:
+    """Whether tabs only indent or line up the cells, so that two together mark no empty cell."""
+    if re.search(r"\d +[-.\d]", lines[-1]):
+        return True
+    if all(line.startswith("\t") for line in lines):
+        return len({len(line.split()) for line in lines}) == 1
+    is_named = not is_data_row(lines[0].split())
+    tabs = {line.rstrip().count("\t") for line in lines}
+    return is_named and len(tabs) > 1 and len({len(line.split()) for line in lines}) == 1
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -424,6 +504,25 @@ def parse_number(cell: str) -> float | None:
     except ValueError:
         parts = _LONG_EXPONENT.fullmatch(cell)
         return float(f"{parts[1]}e{parts[2]}") if parts else None
+
+
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell.strip()))
+
+
+def is_data_row(cells: Sequence[str]) -> bool:
+    return all(is_numeric(cell) or is_missing(cell) for cell in cells)
+
+
+def carry_units(cells: Sequence[str]) -> bool:
+    """Whether the cells are quantities such as "1.5 Mpc" or "5%", and not labels such as "1a"."""
+    parts = [_QUANTITY.fullmatch(cell.strip()) for cell in cells if not is_missing(cell)]
+    quantities = [part for part in parts if part]
+    if not quantities or len(quantities) < len(parts):
+        return False
+    units = [part["unit"] for part in quantities]
+    is_one_unit = len(units) > 1 and len(set(units)) == 1
+    return is_one_unit or all(part["gap"] for part in quantities) or are_units(units)
 
 
 def is_numeric(cell: str) -> bool:

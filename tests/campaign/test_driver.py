@@ -42,12 +42,12 @@ def test_each_kind_of_failure_costs_one_run(space, theta, tmp_path):
         print("chatter on standard output")
         if params["a"] == 1:
             os.kill(os.getpid(), 9)
-        returns = {2: None, 3: {"x": [1, np.nan]}}
+        returns = {2: None, 3: {"x": [np.nan, np.inf]}}
         return returns.get(params["a"], {"x": [1 / (params["a"] - 4), params["b"]]})
 
     with pytest.warns(campaign.FailedRunsWarning, match="2 of 6 runs finished, 4 failed"):
         results = campaign.run(simulate, space, theta, tmp_path, workers=2)
-    for run, cause in {1: "signal 9", 2: "not None", 3: "x[1] is nan", 4: "ZeroDivision"}.items():
+    for run, cause in {1: "signal 9", 2: "not None", 3: "x[1] is inf", 4: "ZeroDivision"}.items():
         assert cause in results.failed[run]
     np.testing.assert_array_equal(results.theta, theta[[0, 5]])
     np.testing.assert_array_equal(results["x"], [[-0.25, 0.1], [1, 0.9]])
@@ -206,7 +206,7 @@ def test_a_hung_function_costs_one_run_and_leaves_no_child(space, theta, tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:.*converting a masked element")
-def test_a_masked_value_fails_its_run(space, theta, tmp_path):
+def test_a_run_with_missing_values_is_kept_unless_it_has_no_value(space, theta, tmp_path):
     from astropy.utils.masked import Masked
 
     holed = np.ma.masked_equal([1, -999], -999)
@@ -216,13 +216,13 @@ def test_a_masked_value_fails_its_run(space, theta, tmp_path):
         [np.ones(2), holed],
         [1.0, np.ma.masked],
         Masked([1.0, 2.0], mask=[True, False]),
-        np.ma.masked_equal([1, 2], -999),
+        {"k": [1, 2], "P": np.ma.masked_invalid([np.nan, np.inf])},
     ]
     with pytest.warns(campaign.FailedRunsWarning):
         results = campaign.run(lambda p: returns[int(p["a"])], space, theta, tmp_path, workers=0)
-    places = ["output[1]", "x[1]", "output[1, 1]", "output[1]", "output[0]"]
-    assert list(results.failed.values()) == [f"{place} is masked" for place in places]
-    np.testing.assert_array_equal(results.y, [[1, 2]])
+    gap = [1, np.nan]
+    np.testing.assert_equal(results.outputs, (gap, {"x": gap}, [[1, 1], gap], gap, [np.nan, 2]))
+    assert results.failed == {5: "every value of P is missing"}
 
 
 def test_a_second_driver_in_the_same_process_is_refused(space, theta, tmp_path):

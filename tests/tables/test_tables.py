@@ -71,7 +71,8 @@ def test_a_design_as_people_save_it(saved, text):
         (PLAIN.replace("0.12", "O.12"), "line 2, column omega_m: 'O.12' is not a number"),
         (PLAIN.replace("0.12,-1.25", "n/a,n/a"), "line 2"),
         (PLAIN.replace("0.135", "#DIV/0!"), "line 3, column omega_m: '#DIV/0!'"),
-        (PLAIN.replace("-1.0", ""), "line 3, column w_0: an empty cell"),
+        (PLAIN.replace("-1.0", ""), "line 3, column w_0: row 1 .* has no value"),
+        (PLAIN.replace("0.15", "\nNA"), "line 5, column omega_m: row 2 .* has no value"),
         (PLAIN.replace("0.135,", ""), "line 3: expected 2 cells and found 1"),
         (PLAIN + "Made by a script\n", "line 5"),
         ("omega_m,w_0,W_0,w_0\n1,2,3,4\n", "2 columns called w_0"),
@@ -181,6 +182,18 @@ def test_a_file_cut_short_is_named(tmp_path, suffix):
         ("# 1:z  2:proper time [Gyr]\n1 2\n3 4\n", {"z": [1, 3], "proper time": [2, 4]}),
         ("# Columns: k [h / Mpc] P [(Mpc/h)^3]\n1 2\n3 4\n", K_AND_P),
         ("# Source: Gadget\n1 2\n3 4\n", [[1, 2], [3, 4]]),
+        ("k,P,hash\n1,2,1a\n3,4,2f\n", K_AND_P),
+        ("k\tP\n1\t\t2\n3\t\t4\n", K_AND_P),
+        ("\t1\t2\n\t3\t4\n", [[1, 2], [3, 4]]),
+        ("1\n2\n\n3\n4\n\n", [1, 2, 3, 4]),
+        ("y\nNA\n1.5\n2.5\n", {"y": [np.nan, 1.5, 2.5]}),
+        ('y\n1.5\n""\n2.5\n', {"y": [1.5, np.nan, 2.5]}),
+        ("k,P\n1,\n3,\n", {"k": [1, 3], "P": [np.nan, np.nan]}),
+        ("1.5,2,,\n", [1.5, 2, np.nan, np.nan]),
+        (
+            "1.5,,,\n2.5,,,\n3.5,4,5,\n",
+            [[1.5, *[np.nan] * 3], [2.5, *[np.nan] * 3], [3.5, 4, 5, np.nan]],
+        ),
         ("2\n1.5 2.5 0.1-100\n3.5 4.5 2.0+100\n", [[1.5, 2.5, 1e-101], [3.5, 4.5, 2e100]]),
     ],
 )
@@ -206,10 +219,14 @@ def test_the_output_of_one_run(saved, text, expected):
         (" k P\n0 0.1 5\n1 0.2 6\n", "line 1: this may be a title, or a header"),
         ("0.1-Infinity\n1.0 2.0\n1.0 2.0\n", "line 1: expected 2 cells"),
         ("********\n1.5\n2.5\n", "line 1, column 1"),
-        ("y\nNA\n1.5\n2.5\n", "line 2, column y"),
         ("y\n#DIV/0!\n1.5\n2.5\n", "line 2, column y"),
         ("y\nabout 0.5\n1.5\n2.5\n", "line 2: expected 1 cells"),
-        ('y\n1.5\n""\n2.5\n', "line 3, column y: an empty cell"),
+        ("y\n1.5\n\n2.5\n3.5\n", "line 3: this empty row may stand for missing values"),
+        ("a,b\n5,1\n,\n2,2\n7,3\n", "line 3: this empty row may stand"),
+        ("1.5 2.5 3.5\n1.5     3.5\n1.5 2.5 3.5\n", "line 2: .* unclear which are missing"),
+        ("k,P\n0.1,5 Mpc^3\n0.2,6 Mpc^3\n", "line 2, column P: .* Write the unit once"),
+        ("k P\n0.1 5kpc\n0.2 6Mpc\n", "line 2, column P"),
+        ("k,P\n0.1,5%\n0.2,\n0.3,6%\n", "line 2, column P"),
     ],
 )
 def test_an_unclear_or_damaged_output_is_refused_with_its_line(saved, text, message):
@@ -232,10 +249,44 @@ def test_the_null_of_a_fits_table_in_ascii_is_nan(tmp_path):
 
 
 @pytest.mark.parametrize("header", ["", "k;P\n"])
-@pytest.mark.parametrize("cell", ["n/a", "NA", "", "#DIV/0!", "about 0.1", "1,500.5", "1.500,5"])
+@pytest.mark.parametrize("cell", ["#DIV/0!", "about 0.1", "1,500.5", "1.500,5"])
 def test_a_damaged_first_row_is_neither_a_header_nor_a_title(saved, header, cell):
     with pytest.raises(ValueError, match=f"line {1 + bool(header)}, column"):
         read_output(saved(f"{header}{cell};1500.5\n0.2;900\n0.3;410\n"))
+
+
+@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", " "])
+def test_a_missing_value_in_any_spelling_and_place_moves_no_other(saved, header, delimiter):
+    spellings = ["NA", "N/A", "#N/A", "<NA>", "nan", "-nan(ind)", "null", "None", "-", "--", '""']
+    for spelling in spellings + [""] * (delimiter != " "):
+        for gaps in ([0], [2], [4], [8], [0, 1], [0, 3], [1, 2, 4, 5], [2, 5, 6]):
+            expected = np.arange(9) + 0.5
+            expected[gaps] = np.nan
+            cells = np.where(np.isnan(expected), spelling, expected.astype(str)).reshape(3, 3)
+            lines = [["u", "v", "w"]] * header + cells.tolist()
+            output = read_output(saved("\n".join(map(delimiter.join, lines))))
+            found = np.transpose([output[name] for name in "uvw"]) if header else output
+            np.testing.assert_array_equal(found, expected.reshape(3, 3), f"{spelling} {gaps}")
+
+
+def test_the_masks_of_hdf5_are_nan(tmp_path):
+    table = AstropyTable({"N": np.ma.array([5, 6, 0], mask=[0, 1, 0])})
+    table.write(tmp_path / "astropy.h5", path="runs", serialize_meta=True)
+    with h5py.File(tmp_path / "netcdf.h5", "w") as file:
+        file["N"] = np.float32([5, 1e36, 0])
+        file["N"].attrs["_FillValue"] = 1e36
+    for path in tmp_path.iterdir():
+        np.testing.assert_equal(read_output(path), {"N": [5, np.nan, 0]})
+
+
+def test_a_binary_table_names_a_missing_parameter_and_cells_with_units(tmp_path):
+    columns = COLUMNS | {"w_0": [-1, np.nan, -1], "r": ["1 Mpc", "2 Mpc", "3 Mpc"]}
+    AstropyTable(columns).write(path := tmp_path / "t.fits")
+    with pytest.raises(ValueError, match="column w_0: row 1"):
+        read_design(path, NAMES)
+    with pytest.raises(ValueError, match="column r: '1 Mpc' is not a number"):
+        read_output(path)
 
 
 def test_a_name_is_never_written_as_a_spreadsheets_formula(tmp_path):
@@ -277,6 +328,8 @@ def test_a_damaged_cell_never_moves_or_drops_another(tmp_path_factory, row, colu
     cells[row, column] = cell
     path = tmp_path_factory.mktemp("cell") / "t.csv"
     path.write_text("\n".join(map(",".join, [NAMES, *cells])))
+    if cell.strip().lower() in ("", "-", "--", "na", "n/a", "n.a."):
+        cells[row, column] = "nan"
     try:
         expected = cells.astype(float)
     except ValueError:
