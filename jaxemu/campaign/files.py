@@ -165,6 +165,7 @@ def _warn_of_different_grids(results: Results) -> None:
         for output in outputs.values():
             others = {name: own for name, own in arrays.items() if name != output}
             shapes = [array.shape for array in arrays[output]]
-            common_grid(others, [output], shapes, results.runs.tolist(), next(iter(arrays)), "")
+            advice = "Give `fit` each run's grid as x, from `Results.each`."
+            common_grid(others, [output], shapes, results.runs.tolist(), next(iter(arrays)), advice)
     except ValueError as error:
         warnings.warn(str(error), stacklevel=3)

@@ -24,8 +24,13 @@ ModelName = Annotated[
         metavar="MODEL", help="A model file, or mira-titan, mira-titan-cb, coyote, camb."
     ),
 ]
-DesignFile = Annotated[
-    Path | None, typer.Option(help="The runs' parameters, if they are not with their outputs.")
+DesignFiles = Annotated[
+    list[Path] | None,
+    typer.Option(help="The runs' parameters, if not with their outputs. Once, or for each DATA."),
+]
+Join = Annotated[
+    Literal["runs", "outputs"] | None,
+    typer.Option(help="What each further DATA adds.  [default: told by the parameters]"),
 ]
 Outputs = Annotated[
     list[str] | None,
@@ -40,14 +45,44 @@ FileUnits = Annotated[
     typer.Option(help="Power: the units of k, and likewise of P, if the files do not state them."),
 ]
 Noise = Annotated[
-    str | None, typer.Option(help="The runs' standard deviation: a number or an array's name.")
+    list[str] | None,
+    typer.Option(
+        help="Standard deviations: a number, a percentage, an array's name or a file. "
+        "Once, or for each DATA."
+    ),
+]
+Coordinate = Annotated[
+    str | None,
+    typer.Option(
+        "--coordinate",
+        "--x",
+        help="What the outputs are tabulated on: an array's name, a file, numbers, or none.  "
+        "[default: found]",
+    ),
 ]
 Wavenumbers = Annotated[
-    str | None, typer.Option("--k", help="Power: the wavenumbers, or their array's name.")
+    str | None, typer.Option("--k", help="Power: the wavenumbers, their array's name or a file.")
 ]
 Redshifts = Annotated[
-    str | None, typer.Option("--z", help="Power: the redshifts, or their array's name.")
+    str | None, typer.Option("--z", help="Power: the redshifts, their array's name or a file.")
 ]
+StoredAs = Annotated[
+    Literal["log10", "ln", "plain"] | None,
+    typer.Option(help="The files hold this logarithm of the outputs."),
+]
+XStoredAs = Annotated[
+    Literal["log10", "ln", "plain"] | None,
+    typer.Option(help="The files hold this logarithm of the coordinate, or of k."),
+]
+Missing = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NUMBER|MASK|none",
+        help="What marks a missing value, such as 0 or -999, besides NaN. Repeatable.",
+    ),
+]
+
+Kind = Literal["plain", "power", "covariance", "realizations"]
 
 _MOST_POINTS = 10**6
 
@@ -78,6 +113,11 @@ def save_model(model: "Fitted", out: Path, overwrite: bool) -> None:
         model.save(path)
 
     save_or_rescue(save, out)
+
+
+def is_numbers(text: str) -> bool:
+    """Whether an option holds numbers for `parse_axis`, and not a name."""
+    return set(text) <= set("0123456789.,:+-eE") and any(map(str.isdigit, text))
 
 
 def parse_axis(text: str, option: str, logarithmic: bool = False) -> "np.ndarray":

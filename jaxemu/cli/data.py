@@ -3,357 +3,150 @@
 `read_data` gives all three as `Data`, with each run's outputs paired with its parameters.
 """
 
-import abc
-import fnmatch
-import re
-import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxemu.campaign import Results, collect
-from jaxemu.campaign.files import require_agreement
-from jaxemu.campaign.folder import Folder
-from jaxemu.cli.pairing import matching_rows, paired_files, require_same_columns, run_labels
-from jaxemu.core.space import Space
-from jaxemu.tables.column_names import is_coordinate, name_and_unit
-from jaxemu.tables.grids import (
-    Arrays,
-    Coordinate,
-    common_grid,
-    counts_rows,
-    on_axes,
-    same_in_each_run,
+from jaxemu.campaign import collect
+from jaxemu.campaign.folder import Folder, Output
+from jaxemu.campaign.results import results_of
+from jaxemu.cli.layouts import Columns, Data, RunFiles
+from jaxemu.cli.pairing import (
+    numbers_of_runs,
+    paired_files,
+    places_in_design,
+    require_in_order,
+    rows_of_each_run,
 )
+from jaxemu.cli.parameters import RANGES_COPY, checked_design, design_table
+from jaxemu.cli.selection import Selection
 from jaxemu.tables.ranges import Ranges, read_ranges
-from jaxemu.tables.read import Table, listing
-
-RANGES_COPY = "ranges.toml"  # in a campaign's folder, where `jaxemu run` leaves it
-_USUAL_OUTPUTS = ("power", "covariance", "realizations", "y", "output")
-_NO_GRID = "If it is no coordinate, pass --coordinate none."
+from jaxemu.tables.read import Table, read_output
+from jaxemu.tables.text import read_ragged_rows
 
 
-def find_ranges(source: str, path: Path | None) -> Ranges:
-    """The ranges in the named file, or else those that came with the runs."""
-    if path is not None or (Path(source) / RANGES_COPY).is_file():
-        return read_ranges(path or Path(source) / RANGES_COPY)
-    if not Path(source).exists() and "{" not in source:
-        raise ValueError(f"No file or folder {source}.")
-    if Path(source).is_file() and (table := Table(source)).listed and "bounds" in table:
-        bounds = table["bounds"]
-        if bounds.shape == (len(table.listed), 2):
-            return Ranges(Space(dict(zip(table.listed, bounds.tolist(), strict=True))), {})
-    raise ValueError(f"{source} does not say the parameters' ranges: pass --ranges FILE.toml.")
+class Form(NamedTuple):
+    """What must be known of the files before they are opened."""
+
+    columns: Sequence[str] = ()  # of a design that has no header
+    has_own_grids: bool = False  # in another file, so that rows may differ in length
+    allows_minus_infinity: bool = False
+
+    @classmethod
+    def of(cls, columns: Sequence[str], selection: Selection) -> "Form":
+        grids = selection.k or selection.coordinate
+        is_file = grids is not None and ("{" in grids or Path(grids).is_file())
+        return cls(columns, is_file, selection.allows_minus_infinity)
 
 
-def design_table(path: Path, ranges: Ranges) -> Table:
-    """A table that should hold nothing but parameters."""
-    names = ranges.space.names
-    table = Table(path, names)
-    complete = all(name in table for name in names)  # a misspelt name has an error of its own
-    if complete and (unused := table.others([*names, *ranges.fixed])):
-        warnings.warn(f"Not in the ranges, so unused: {listing(unused)} of {path}.", stacklevel=1)
-    return table
+_PLAIN = Form()
 
 
-def checked_design(table: Table, ranges: Ranges) -> Float[np.ndarray, "n d"]:
-    """The table's design, checked against the ranges and the fixed values."""
-    theta = table.design(ranges.space.names)
-    for name, value in ranges.fixed.items():
-        if table.contradicts(name, value):
-            raise ValueError(f"{name} is fixed at {value}, but {table.path} has other values.")
-    try:
-        return ranges.space.stack(theta)
-    except ValueError as error:
-        raise ValueError(f"{table.path}: {error}") from None
-
-
-class Data(abc.ABC):
-    """A design `theta` (n, d) and named arrays. A bare array has the name "", an empty string."""
-
-    source: str
-    theta: np.ndarray
-    runs: list[int]  # the numbers by which messages and reports call the runs
-    names: list[str]
-    left_out: Sequence[int] = ()
-    design: Table | None = None  # a campaign has none
-    _first: str | None = None  # the first column of each run's file
-
-    @abc.abstractmethod
-    def tables(self) -> Iterator[Table]:
-        """The files that the outputs came from, for what their headers say."""
-
-    @abc.abstractmethod
-    def each_run(self, names: Sequence[str], ragged: bool = False) -> Any:
-        """One array (n, ...), or several side by side (n, len(names), ...)."""
-
-    @abc.abstractmethod
-    def shared(self, name: str) -> np.ndarray:
-        """An array that is the same for all runs, such as the wavenumbers."""
-
-    @abc.abstractmethod
-    def _shapes(self, name: str) -> list[tuple[int, ...]]:
-        """The shape of an array in each run."""
-
-    @abc.abstractmethod
-    def _others(self, outputs: Sequence[str]) -> dict[str, Arrays]:
-        """The arrays that might be the outputs' coordinates."""
-
-    def grid(
-        self, outputs: Sequence[str], name: str | None, skipped_axes: int = 0
-    ) -> list[Coordinate]:
-        """The outputs' coordinate as --coordinate gives it: by name, as "none", or not at all."""
-        if name is None:
-            return self.coordinates(outputs, skipped_axes)
-        if name == "none":
-            return []
-        (name,) = self.choose([name])[:1]
-        values = self.shared(name)
-        shape = self._shapes(outputs[0])[0][skipped_axes:]
-        if not {values.size, values.size - 1} & set(shape):
-            raise ValueError(
-                f"--coordinate {name} has {values.size} values, but {outputs[0] or 'the output'} "
-                f"has shape {shape}."
-            )
-        return on_axes({name: values}, shape)
-
-    def coordinates(self, outputs: Sequence[str], skipped_axes: int = 0) -> list[Coordinate]:
-        """The outputs' grid, as far as the files give it. Runs on different grids are refused."""
-        shapes = [shape[skipped_axes:] for shape in self._shapes(outputs[0])]
-        return common_grid(self._others(outputs), outputs, shapes, self.runs, self._first, _NO_GRID)
-
-    def choose(self, patterns: Sequence[str], spare: Sequence[str] = ()) -> list[str]:
-        """The outputs that the patterns name.
-
-        Without patterns, the only or the usual output. `spare` names arrays that have another use.
-        """
-        if patterns:
-            return self._matching(patterns)
-        spared = {name for pattern in spare for name in self._like(pattern)}
-        names = [name for name in self.names if name not in spared]
-        if names and self._belong_together(names):
-            return names
-        if usual := [name for name in _USUAL_OUTPUTS if name in names]:
-            return usual[:1]
-        held = listing([name or "''" for name in self.names])
-        raise ValueError(
-            f"{self.source} holds {held or 'nothing but the parameters'}. "
-            "Name the output to use with --output."
-        )
-
-    def unused(self, ranges: Ranges, outputs: Sequence[str]) -> dict[str, float | None]:
-        """The design's other columns, each with its value if that is the same in every run."""
-        if (design := self.design) is None:
-            return {}
-        rows = design.shape(ranges.space.names[0])
-        others = design.others([*ranges.space.names, *ranges.fixed, *outputs])
-        columns = {name: design.preview(name) for name in others if design.shape(name) == rows}
-        return {name: c[0] if (c == c[0]).all() else None for name, c in columns.items()}
-
-    def _matching(self, patterns: Sequence[str]) -> list[str]:
-        exact = set(self.names)  # a wide table has thousands
-        chosen = []
-        for pattern in patterns:
-            if not (found := [pattern] if pattern in exact else self._like(pattern)):
-                raise ValueError(f"{self.source} has no {pattern!r}. It has {listing(self.names)}.")
-            chosen += found
-        return chosen
-
-    def _like(self, pattern: str) -> list[str]:
-        if pattern in self.names:
-            return [pattern]
-        found = [name for name in self.names if fnmatch.fnmatchcase(name.lower(), pattern.lower())]
-        bare = name_and_unit(pattern)[0].lower()  # k and "k (h/Mpc)" name the same column
-        alike = [name for name in self.names if name_and_unit(name)[0].lower() == bare]
-        return found or (alike if len(alike) == 1 else [])
-
-    def _belong_together(self, names: Sequence[str]) -> bool:
-        """Whether these arrays make one output, so that --output is not needed."""
-        return len(names) == 1
-
-    def _apart_from(self, outputs: Sequence[str]) -> list[str]:
-        chosen = set(outputs)
-        return [name for name in self.names if name not in chosen]
-
-
-def read_data(source: str, design: Path | None, ranges: Ranges) -> Data:
+def read_data(source: str, design: Path | None, ranges: Ranges, form: Form = _PLAIN) -> Data:
     """Read the runs that the argument DATA names, with the table that --design names."""
+    data = _read(source, design, ranges, form)
+    # Files of noise or of grids are paired with the same design, and their rows may be ragged.
+    parameters = design or (Folder(source).design_file if Path(source).is_dir() else Path(source))
+    beside = form._replace(has_own_grids=True, allows_minus_infinity=False)
+    data.companion = partial(_read, design=parameters, ranges=ranges, form=beside)
+    return data
+
+
+def _read(source: str, design: Path | None, ranges: Ranges, form: Form) -> Data:
     if Path(source).is_dir():
-        if design is not None:
-            raise ValueError(
-                f"{source} is a folder. A campaign holds its own design; for your own files, "
-                f"name them as in '{Path(source) / 'out_{run}.txt'}'."
-            )
-        results = collect(source)
-        # A command's own files stay in the folder, and only they state their units.
-        folders = map(Folder(source).work, results.runs)
-        files = (file for folder in folders for file in folder.glob("output*") if file.is_file())
-        return _RunFiles(source, results, ranges.space, files)
-    if "{" in source and not Path(source).exists():
-        if design is None:
-            raise ValueError("One file for each run needs --design, the table of their parameters.")
-        table = design_table(design, ranges)
-        results = paired_files(source, table, checked_design(table, ranges), ranges.space)
+        return _campaign(source, design, ranges)
+    is_pattern = "{" in source and not Path(source).exists()
+    if design is None and is_pattern:
+        raise ValueError("One file for each run needs --design, the table of their parameters.")
+    if design is None:
+        table = design_table(Path(source), ranges, form.columns) if form.columns else None
+        return _of_table(table or Table(source, ranges.space.names), None, ranges)
+    parameters = design_table(design, ranges, form.columns)
+    if is_pattern:
+        theta = checked_design(parameters, ranges)
+        read = _with_empty_bins if form.allows_minus_infinity else read_output
+        results = paired_files(source, parameters, theta, ranges.space, read)
         files = (Path(source.format(run=run)) for run in results.runs)
-        data = _RunFiles(source, results, ranges.space, files)
-        data.design = table
-        return data
-    return _Columns(source, design, ranges)
+        return RunFiles(source, results, ranges.space, files, parameters)
+    table = Table(source, ranges.space.names)
+    if form.has_own_grids and table.is_unnamed and table.whole() is None:
+        return _ragged_rows(table.path, parameters, ranges)
+    return _of_table(table, parameters, ranges)
 
 
-class _RunFiles(Data):
-    """Runs that each have a file of their own, in a campaign's folder or not."""
-
-    def __init__(self, source: str, results: Results, space: Space, files: Iterable[Path]) -> None:
-        if not results.outputs:
-            raise ValueError(f"{source} has no finished run.")
-        if results.pending and not results.failed:  # failures come with their own warning
-            warnings.warn(str(results), stacklevel=1)
-        self.source = source
-        self.runs = results.runs.tolist()
-        self.theta = space.stack(dict(zip(results.names, results.theta.T, strict=True)))
-        self.left_out = sorted([*results.failed, *results.pending])
-        self._results = results
-        self._files = files
-        self._arrays = results.common_arrays()
-        first = results.outputs[0]
-        self.names = list(first) if isinstance(first, dict) else [""]
-        # Above one column, a title such as "# run 12" reads as a name, and differs between runs.
-        counts = {len(out) if isinstance(out, dict) else 1 for out in results.outputs}
-        if counts == {1} and not self._arrays:
-            self.names = [""]
-        index = self._arrays.get("")
-        if len(self.names) > 1 and index and all(a.ndim == 1 and counts_rows(a) for a in index):
-            self.names.remove("")
-        self._first = self.names[0]
-
-    def tables(self) -> Iterator[Table]:
-        self._files = list(self._files)
-        return map(Table, self._files)
-
-    def each_run(self, names: Sequence[str], ragged: bool = False) -> Any:
-        if ragged and len(names) == 1:
-            return self._each(names[0])
-        if ragged:
-            return [np.stack(c, axis=1) for c in zip(*map(self._each, names), strict=True)]
-        arrays = [self._results[self._key(name)] for name in names]
-        if len({array.shape for array in arrays}) > 1:
-            raise ValueError(f"{listing(names)} differ in shape, so they cannot be fitted as one.")
-        return arrays[0] if len(arrays) == 1 else np.stack(arrays, axis=1)
-
-    def shared(self, name: str) -> np.ndarray:
-        name = self.choose([name])[0]
-        return same_in_each_run(name, self._each(name), self.runs)
-
-    def _shapes(self, name: str) -> list[tuple[int, ...]]:
-        return [array.shape for array in self._each(name)]
-
-    def _others(self, outputs: Sequence[str]) -> dict[str, Arrays]:
-        return {n: self._arrays[n] for n in self._apart_from(outputs) if n in self._arrays}
-
-    def _each(self, name: str) -> list[np.ndarray]:
-        return self._results.each(self._key(name))
-
-    def _key(self, name: str) -> str | None:
-        return None if self.names == [""] else name
+def _campaign(source: str, design: Path | None, ranges: Ranges) -> Data:
+    if design is not None:
+        raise ValueError(
+            f"{source} is a folder. A campaign holds its own design; for your own files, "
+            f"name them as in '{Path(source) / 'out_{run}.txt'}'."
+        )
+    if (copy := Path(source) / RANGES_COPY).is_file():
+        for name, value in read_ranges(copy).fixed.items():
+            if ranges.fixed.get(name, value) != value:
+                raise ValueError(
+                    f"{name} is fixed at {ranges.fixed[name]}, but {copy} has {value}."
+                )
+    results = collect(source)
+    # A command's own files stay in the folder, and only they state their units.
+    folders = map(Folder(source).work, results.runs)
+    files = (file for folder in folders for file in folder.glob("output*") if file.is_file())
+    return RunFiles(source, results, ranges.space, files)
 
 
-class _Columns(Data):
-    """Runs that are the rows of one table. Their parameters may be in a second table."""
+def _with_empty_bins(file: Path) -> Output:
+    """A run's logarithms, with NaN for -inf."""
 
-    def __init__(self, source: str, design: Path | None, ranges: Ranges) -> None:
-        space = ranges.space
-        self.source = source
-        self._table = Table(source, space.names)
-        self.design = self._table if design is None else design_table(design, ranges)
-        if design is None and not any(name in self._table for name in space.names):
-            raise ValueError(
-                f"{source} has no column {space.names[0]!r}, nor any other parameter. "
-                "If they are in another table, name it with --design."
-            )
-        self.theta = checked_design(self.design, ranges)
-        numbers = (own.numbers for own in run_labels(self.design, space.names) if own.numbers)
-        self.runs = next(numbers, list(range(len(self.theta))))
-        known = [*space.names, *ranges.fixed]
-        self.names = [""] if self._table.is_unnamed else self._table.others(known)
-        self._rows = len(self.theta)  # the rows in the table of outputs
-        self._order: list[int] | slice = slice(None)  # puts them in the design's order
-        if design is not None:
-            self._pair(self.design, space.names)
+    def with_gaps(values: np.ndarray) -> np.ndarray:
+        return np.where(np.isneginf(values), np.nan, values)
 
-    def _pair(self, design: Table, names: Sequence[str]) -> None:
-        """Match the outputs' rows to the design's, and leave out the runs that have none."""
-        rows = matching_rows(design, len(self.theta), self._table, names)
-        if rows is not None:
-            kept = np.array([row is not None for row in rows])
-            self.left_out = np.array(self.runs)[~kept].tolist()
-            self.runs = np.array(self.runs)[kept].tolist()
-            self.theta = self.theta[kept]
-            self._rows = len(run_labels(self._table, names)[0].values)
-            self._order = [row for row in rows if row is not None]
-        if self.left_out:
-            absent = listing([str(number) for number in self.left_out])
-            warnings.warn(f"Left out, with no row in {self.source}: {absent}.", stacklevel=1)
-        for name, column in zip(names, self.theta.T, strict=True):
-            if name in self._table:
-                require_agreement(name, column, self.each_run([name]), self.source)
-        if rows is None:
-            require_same_columns(design, self._table, names)
+    output = read_output(file)
+    if isinstance(output, dict):
+        return {name: with_gaps(values) for name, values in output.items()}
+    return with_gaps(output)
 
-    def tables(self) -> Iterator[Table]:
-        yield self._table
 
-    def each_run(self, names: Sequence[str], ragged: bool = False) -> Any:
-        table = self._table
-        values = table[names[0]] if len(names) == 1 else np.stack(table.each(names), axis=1)
-        if values.shape[:1] != (self._rows,):
-            raise ValueError(
-                f"There are {self._rows} runs, but {listing(names, 3) or 'the table'} in "
-                f"{self.source} has shape {values.shape}, and needs one row for each run."
-            )
-        return values[self._order]
+def _of_table(table: Table, design: Table | None, ranges: Ranges) -> Data:
+    """The runs of a table: one in each row, or in a long table one for each label."""
+    names = ranges.space.names
+    if design is None and not any(name in table for name in names):
+        raise ValueError(
+            f"{table.path} has no column {names[0]!r}, nor any other parameter. If they are in "
+            "another table, name it with --design. If it has no header, pass --parameters."
+        )
+    rows = rows_of_each_run(table, names)
+    if not rows:
+        return Columns(table, design, ranges)
+    theta = checked_design(design or table, ranges)
+    places: Sequence[int | None] = range(len(rows))
+    if design is not None:
+        places = places_in_design(design, len(theta), list(rows), table.path, names)
+        runs = numbers_of_runs(design, names, len(theta))
+    else:
+        for label, own in rows.items():
+            if np.ptp(theta[own], axis=0).any():
+                raise ValueError(f"{table.path}: the rows of run {label} differ in the parameters.")
+        theta = theta[[own[0] for own in rows.values()]]
+        runs = [label if isinstance(label, int) else place for place, label in enumerate(rows)]
+    others = table.others([*names, *ranges.fixed])
+    arrays = dict(zip(others, table.each(others), strict=True))
+    outputs = [{name: values[own] for name, values in arrays.items()} for own in rows.values()]
+    pairs = zip(runs, places, strict=True)
+    outcomes = {run: outputs[place] for run, place in pairs if place is not None}
+    results = results_of(names, theta, runs, outcomes)
+    return RunFiles(str(table.path), results, ranges.space, [table.path], design)
 
-    def shared(self, name: str) -> np.ndarray:
-        name = name if name in self._table else self.choose([name])[0]
-        values = self._table[name]
-        if values.ndim > 1 and len(values) == self._rows:
-            return same_in_each_run(name, list(values[self._order]), self.runs)
-        return values
 
-    def _belong_together(self, names: Sequence[str]) -> bool:
-        return len(names) == 1 or all(map(self._is_plain, names))
-
-    def _is_plain(self, name: str) -> bool:
-        return self._table.shape(name) in ((-1,), (self._rows,))
-
-    def _shapes(self, name: str) -> list[tuple[int, ...]]:
-        return [self._table.shape(name)[1:]] * len(self.runs)
-
-    def coordinates(self, outputs: Sequence[str], skipped_axes: int = 0) -> list[Coordinate]:
-        if len(outputs) == 1 or skipped_axes or not self._is_plain(outputs[0]):
-            return super().coordinates(outputs, skipped_axes)
-        # A flat table spreads its grid over columns such as x0, x1, ..., beside y0, y1, ...
-        groups = defaultdict(list)
-        for name in self._apart_from(outputs):
-            groups[re.sub(r"[\d\W_]*\d[\d\W]*$", "", name)].append(name)
-        others = {
-            name: list(self.each_run(columns))
-            for name, columns in groups.items()
-            if is_coordinate(name) and len(columns) - len(outputs) in (0, 1)
-        }
-        shapes = [(len(outputs),)] * len(self.runs)
-        return common_grid(others, outputs, shapes, self.runs, None, _NO_GRID)
-
-    def _others(self, outputs: Sequence[str]) -> dict[str, Arrays]:
-        others: dict[str, Arrays] = {}
-        for name in self._apart_from(outputs):
-            shape = self._table.shape(name)
-            if len(shape) == 1 and shape != (-1,):
-                others[name] = [self._table[name]] * len(self.runs)
-            elif shape[:1] == (self._rows,) and (len(shape) == 2 or is_coordinate(name)):
-                others[name] = list(self.each_run([name]))
-        return others
+def _ragged_rows(path: Path, design: Table, ranges: Ranges) -> Data:
+    """Runs that are the rows of a table, each as long as its own grid."""
+    names = ranges.space.names
+    theta = checked_design(design, ranges)
+    rows = read_ragged_rows(path)
+    if len(rows) != len(theta):
+        raise ValueError(f"There are {len(theta)} runs, but {path} has {len(rows)} rows.")
+    require_in_order(design, len(theta), path, names)
+    runs = numbers_of_runs(design, names, len(theta))
+    results = results_of(names, theta, runs, dict(zip(runs, rows, strict=True)))
+    return RunFiles(str(path), results, ranges.space, [path], design)

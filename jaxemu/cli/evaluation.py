@@ -1,7 +1,6 @@
 """For `jaxemu predict`: the points, what to compute at each, and the rows that result."""
 
 import dataclasses
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import singledispatch
@@ -14,14 +13,16 @@ from jaxtyping import Array, Float
 
 from jaxemu.batch import CHECKED_ROWS, counting_from, stream
 from jaxemu.cli.common import parse_axis, parse_pairs
+from jaxemu.cli.parameters import name_columns
+from jaxemu.cli.runs import NAMES, flat_names
 from jaxemu.cli.selection import Record
 from jaxemu.core.model import Model
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.cosmo.power.function import PowerFunction
+from jaxemu.emulator.coordinate import is_logarithmic_axis
+from jaxemu.tables.grids import Coordinate
 from jaxemu.tables.read import Table, listing
 from jaxemu.tables.write import Block, Headings
-
-_NAMES = "output_names"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,21 +45,56 @@ class Target:
 
 @singledispatch
 def target_of(
-    model: Any, k: str | None, z: str | None, units: str | None, linear: bool, errors: bool
+    model: Any,
+    x: str | None,
+    k: str | None,
+    z: str | None,
+    units: str | None,
+    linear: bool,
+    errors: bool,
 ) -> Target:
     """What `jaxemu predict` computes for this model with these options."""
     if k or z or units or linear:
         raise ValueError("--k, --z, --units and --linear need a power spectrum; this is not one.")
-    name, axes, places = _as_fitted(model, model.output_name)
+    record = Record.of(model.info)
+    name = model.output_name
+    if name == "output" and record.name not in ("", "0", "std"):
+        name = record.name
+    coordinates = _coordinates(model, record, taken=(name, "std"))
+    if x is not None:
+        if model.x is None:
+            raise ValueError(
+                "This model has no coordinate. Give `jaxemu fit` one with --coordinate."
+            )
+        points = np.ravel(parse_axis(x, "--x", logarithmic=is_logarithmic_axis(model.x)))
+        coordinates[-1] = coordinates[-1]._replace(values=points.tolist())
+        model = model.at(points)
     names = [name, "std"] if errors else [name]
-    target = Target(model, names, axes, places, {}, Record.of(model.info).fixed)
-    return dataclasses.replace(target, headings=_headings(target))
+    axes = {own.name: np.array(own.values) for own in coordinates.values()}
+    places = {axis: own.name for axis, own in coordinates.items()}
+    if (labels := model.output_names) is not None and model.shape:
+        axes[NAMES] = np.array(labels)
+    headings = {}
+    for column, ending in zip(names, ("", "_std"), strict=False):
+        if labels is not None:
+            headings[column] = [label + ending for label in labels]
+        elif coordinates:
+            headings[column] = flat_names(name, model.shape, [*coordinates.values()], ending)
+    return Target(model, names, axes, places, headings, record.fixed)
 
 
 @target_of.register
 def _of_spectrum(
-    pk: PowerFunction, k: str | None, z: str | None, units: str | None, linear: bool, errors: bool
+    pk: PowerFunction,
+    x: str | None,
+    k: str | None,
+    z: str | None,
+    units: str | None,
+    linear: bool,
+    errors: bool,
 ) -> Target:
+    if x is not None:
+        raise ValueError("A power spectrum takes its points as --k and --z, not --x.")
     units = units or "1/Mpc"
     if k is None and units != pk.units:
         raise ValueError(f"This model's own k is in {pk.units}. Give --k, or those --units.")
@@ -72,43 +108,24 @@ def _of_spectrum(
     return Target(model, [name, "std"] if errors else [name], axes, {-2: "z", -1: "k"}, {}, {})
 
 
-def _as_fitted(model: Any, name: str) -> tuple[str, dict[str, np.ndarray], dict[int, str]]:
-    """The output's name, and `Target`'s axes and places, as the files of the fit gave them."""
-    if name != "output":  # a covariance's rows and columns are numbered
-        return name, {}, {}
-    record = Record.of(model.info)
-    known: list[tuple[str, Any, list[Any]]] = list(record.coordinates)
-    if len(outputs := record.selection.outputs) > 1:
-        known.insert(0, (_NAMES, -len(model.shape), outputs))
-    elif outputs not in ([], [""], ["0"], ["std"]):
-        name = outputs[0]
-    sizes: dict[int | None, int] = dict(enumerate(model.shape, -len(model.shape)))
-    axes = {}
-    places = {}
-    for own, axis, values in known:
-        # A model that was mapped to another shape has lost its coordinates.
-        if sizes.pop(axis, None) == len(values) and own not in (name, "std"):
-            axes[own or "x"] = np.array(values)
-            places[axis] = own or "x"
-    return name, axes, places
-
-
-def _headings(target: Target) -> Headings:
-    """Column names from the fit's files, such as mass and mass_std, or y[x=0.1]."""
-    if not target.places:
+def _coordinates(model: Any, record: Record, taken: Sequence[str]) -> dict[int, Coordinate]:
+    """The coordinate of each axis that has one, from the model or from the files of its fit."""
+    if model.output_name != "output":  # a covariance's rows and columns are numbered
         return {}
-    outputs = target.axes[_NAMES].tolist() if _NAMES in target.axes else target.names[:1]
-    steps = []
-    for axis in range(int(_NAMES in target.axes) - len(target.model.shape), 0):
-        if name := target.places.get(axis):
-            steps.append([f"{name}={value:.9g}" for value in target.axes[name]])
-        else:
-            steps.append([str(index) for index in range(target.model.shape[axis])])
-    places = [f"[{','.join(place)}]" if place else "" for place in itertools.product(*steps)]
-    return {
-        column: [output + ending + place for output in outputs for place in places]
-        for column, ending in zip(target.names, ("", "_std"), strict=False)
-    }
+    known = [own._replace(name=own.name or "x") for own in record.coordinates]
+    if len(outputs := record.selection.outputs) > 1:
+        known.append(Coordinate(NAMES, -len(model.shape), outputs))
+    sizes: dict[int | None, int] = dict(enumerate(model.shape, -len(model.shape)))
+    found: dict[int, Coordinate] = {}
+    for own in known:
+        # A model that was mapped to another shape has lost its coordinates.
+        fits = own.axis is not None and sizes.get(own.axis) == len(own.values)
+        if fits and own.name not in taken:
+            found.setdefault(own.axis or 0, own)
+    if model.x is not None:
+        named = (own.name for own in known if own.axis == -1 and own.name not in (NAMES, *taken))
+        found[-1] = Coordinate(next(named, "x" if "x" not in taken else "at"), -1, model.x.tolist())
+    return dict(sorted(found.items()))
 
 
 class Points:
@@ -129,6 +146,8 @@ class Points:
     def _read(self, table: Table, model: Any, target: Target) -> None:
         """Read the parameters. Unknown columns are kept, for the model to convert or refuse."""
         known = model.space.names
+        if table.unnamed_columns and not any(name in table for name in known):
+            self._name_columns(table, known, Record.of(model.info))
         names = [name for name in known if name in table] or list(known[:1])
         rows = table.shape(names[0])
         others = [name for name in table.others(known) if table.shape(name) == rows]
@@ -136,15 +155,27 @@ class Points:
         complete = all(name in table or name in self.constants for name in known)
         passed_over = _passed_over(table, others, model, target) if complete else set()
         names += [name for name in others if name not in passed_over]
-        label = next((name for name in table.labels(known) if name in table.names), None)
-        names += [label] if label is not None and table.shape(label) == rows else []
         self.columns = dict(zip(names, table.columns(names), strict=True))
         self.count = len(self.columns[names[0]])
         if not self.count:
             raise ValueError(f"{table.path} holds no rows.")
-        if label is not None and (numbers := self.columns.pop(label, None)) is not None:
-            whole = (numbers % 1 == 0).all() and abs(numbers).max() < 2**53
-            self.labels = {label or "row": numbers.astype(int) if whole else numbers}
+        for label in [name for name in table.labels(known) if table.shape(name) == rows][:1]:
+            self.labels = {label or "row": _labels(table, label)}
+
+    def _name_columns(self, table: Table, known: Sequence[str], record: Record) -> None:
+        """Without a header, a table is read as the fit's design was, or in the model's order."""
+        if len(record.columns) == table.unnamed_columns:
+            table.name_columns(record.columns)
+            return
+        order = [name for name in record.columns if name in known] or [*record.order] or [*known]
+        if not record.columns and order != [*known]:
+            raise ValueError(
+                f"{table.path} has no header, and may be in the design's order, {listing(order)}, "
+                f"or in the model's, {listing(known)}. Add a header."
+            )
+        order = [name for name in order if name not in self.constants]
+        name_columns(table, order)
+        warnings.warn(f"{table.path} has no header, so is read as {listing(order)}.", stacklevel=1)
 
     def pieces(self, target: Target) -> Iterator[tuple[int, np.ndarray]]:
         """The first row of each piece, and its parameters as the model takes them."""
@@ -153,6 +184,15 @@ class Points:
             with counting_from(start):
                 theta = target.model.stack(piece | self.constants)
             yield start, np.atleast_2d(theta)
+
+
+def _labels(table: Table, column: str) -> np.ndarray:
+    """A column that numbers or names the points, to stand beside their predictions."""
+    if column in table.word_columns:
+        return np.array(table.words(column))
+    numbers = table[column]
+    whole = (numbers % 1 == 0).all() and abs(numbers).max() < 2**53
+    return numbers.astype(int) if whole else numbers
 
 
 def _passed_over(table: Table, others: list[str], model: Any, target: Target) -> set[str]:
@@ -178,12 +218,15 @@ def at_one_point(target: Target, points: Points) -> Block:
     axes = {}
     for axis in range(-count, 0):
         if name := target.places.get(axis):
-            axes["name" if name == _NAMES else name] = target.axes[name]
+            axes[name] = target.axes[name]
         else:
             axes["index" + f"_{axis + count}" * (count > 1)] = np.arange(values.shape[axis])
-    places = np.meshgrid(*axes.values(), indexing="ij")
-    columns = zip([*axes, *target.names], [*places, *values], strict=True)
-    return {name: column.ravel() for name, column in columns}
+    columns = dict(zip(axes, np.meshgrid(*axes.values(), indexing="ij"), strict=True))
+    if NAMES in target.axes and NAMES not in axes:  # each output has a name, in place of an index
+        places = {name: own for name, own in columns.items() if name in target.axes}
+        columns = {NAMES: target.axes[NAMES]} | places
+    columns |= zip(target.names, values, strict=True)
+    return {"name" if name == NAMES else name: own.ravel() for name, own in columns.items()}
 
 
 def at_each_row(target: Target, points: Points, progress: bool) -> Iterator[Block]:

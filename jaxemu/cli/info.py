@@ -30,7 +30,7 @@ def _lines(record: Mapping[str, Any], indent: str = "") -> Iterator[str]:
         if isinstance(value, dict) and value:
             yield f"{indent}{_text(name)}:"
             yield from _lines(value, indent + "  ")
-        elif value not in (None, {}):
+        elif value not in (None, {}, ""):
             yield f"{indent}{_text(name)}: {_text(value)}"
 
 

@@ -6,7 +6,7 @@ give a wrong emulator without any sign of it, so every doubtful case is an error
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +15,9 @@ from jaxtyping import Float
 
 from jaxemu.campaign import Results
 from jaxemu.campaign.files import read_run_files
+from jaxemu.campaign.folder import Output
 from jaxemu.core.space import Space
-from jaxemu.tables.column_names import NAMED_INDEX, UNNAMED_INDEX, label_rank
+from jaxemu.tables.column_names import NAMED_INDEX, UNNAMED_INDEX, is_coordinate, label_rank
 from jaxemu.tables.grids import counts_rows
 from jaxemu.tables.read import Table
 
@@ -56,6 +57,12 @@ def run_labels(table: Table, parameters: Sequence[str]) -> list[Labels]:
                 f"{table.path}: the column {column!r} must give each run its own number."
             )
     return found
+
+
+def numbers_of_runs(design: Table, parameters: Sequence[str], count: int) -> list[int]:
+    """The numbers by which messages call the design's `count` runs."""
+    numbers = (own.numbers for own in run_labels(design, parameters) if own.numbers)
+    return next(numbers, list(range(count)))
 
 
 def _run_numbers(table: Table, parameters: Sequence[str]) -> Labels | None:
@@ -129,7 +136,11 @@ def require_same_columns(design: Table, outputs: Table, parameters: Sequence[str
 
 
 def paired_files(
-    pattern: str, design: Table, theta: Float[np.ndarray, "n d"], space: Space
+    pattern: str,
+    design: Table,
+    theta: Float[np.ndarray, "n d"],
+    space: Space,
+    read: Callable[[Path], Output],
 ) -> Results:
     """Read one file for each run, numbered by the design's column or else by its rows."""
     rows = list(range(len(theta)))
@@ -140,13 +151,59 @@ def paired_files(
             f"The rows of {design.path} count from 0, and the files may count from 1. "
             "Give the design a column called run, with the files' numbers."
         )
-        return read_run_files(pattern, space, theta, None, [row + 1 for row in rows], advice)
+        return read_run_files(pattern, space, theta, None, [row + 1 for row in rows], advice, read)
     advice = (
         f"They may follow {_called(labels.column)} of {design.path}, or count its rows from 0, as "
         "`jaxemu run` does. If they count the rows, remove that column. If not, put their numbers "
         "in it, sort by it, and keep only the rows that have a file."
     )
-    return read_run_files(pattern, space, theta, labels.numbers, rows, advice)
+    return read_run_files(pattern, space, theta, labels.numbers, rows, advice, read)
+
+
+def require_in_order(design: Table, count: int, other: Path, parameters: Sequence[str]) -> None:
+    """For outputs that have no labels: nothing must show that the design's rows were moved."""
+    _require_order(design, _informative_numbers(design, parameters), count, other, parameters)
+
+
+def rows_of_each_run(table: Table, parameters: Sequence[str]) -> dict[int | str, np.ndarray]:
+    """For a long table, with a row for each run and point of a coordinate: each label's rows.
+
+    The result is empty for any other table.
+    """
+    columns = [name for name in table.labels(parameters) if label_rank(name) in (0, 1)]
+    coordinates = [name for name in table.others(parameters) if is_coordinate(name)]
+    if not columns or not any(table.shape(name) == table.shape(columns[0]) for name in coordinates):
+        return {}
+    if columns[0] in table.word_columns:
+        labels = np.array(table.words(columns[0]))
+    else:
+        labels = table.columns(columns[:1])[0]
+        labels = labels.astype(int) if (labels % 1 == 0).all() else np.arange(len(labels))
+    distinct, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    if np.median(counts) < 2:
+        return {}
+    rows = np.split(np.argsort(places, kind="stable"), np.cumsum(counts)[:-1])
+    return dict(zip(distinct.tolist(), rows, strict=True))
+
+
+def places_in_design(
+    design: Table, count: int, labels: Sequence[int | str], source: Path, parameters: Sequence[str]
+) -> list[int | None]:
+    """The place of each of the design's `count` rows among a long table's sorted `labels`."""
+    for own in run_labels(design, parameters):
+        for values in (own.values, own.numbers):
+            if values and type(values[0]) is type(labels[0]) and not own.only_counts_rows:
+                if not set(labels) <= set(values):
+                    stray = next(label for label in labels if label not in values)
+                    raise ValueError(f"{source} has run {stray}, which {design.path} lacks.")
+                return _rows_by_label(values, labels, source)
+    if list(labels) not in ([*range(count)], [*range(1, count + 1)]):
+        raise ValueError(
+            f"It is unclear which rows of {design.path} the runs in {source} have. "
+            "Give it their labels, in a column called run."
+        )
+    require_in_order(design, count, source, parameters)
+    return list(range(count))
 
 
 def _called(column: str) -> str:

@@ -17,6 +17,10 @@ def main(
         typer.Argument(metavar="[NAME=VALUE]...", help="One point, or values for every row."),
     ] = None,
     table: Annotated[Path | None, typer.Option(help="Many points, one in each row.")] = None,
+    x: Annotated[
+        str | None,
+        typer.Option("--x", help="Other points of the coordinate: a list, or FIRST:LAST:COUNT."),
+    ] = None,
     k: Annotated[
         str | None, typer.Option("--k", help="Power: a list, or FIRST:LAST:COUNT in ln k.")
     ] = None,
@@ -42,6 +46,7 @@ def main(
 
     \b
     jaxemu predict coyote omega_m=0.14 omega_b=0.022 n_s=0.96 sigma_8=0.8 --k 0.1,1 --z 0
+    jaxemu predict model.npz a=1 b=2 --x 0.1:5:50
     jaxemu predict model.npz --table points.csv --errors --out predictions.h5
     """
     import jax
@@ -55,7 +60,7 @@ def main(
     fitted = jaxemu.load(model)
     float64 |= fitted.needs_float64 or not fitted.fits_float32
     with jax.enable_x64(float64):
-        target = target_of(fitted, k, z, units, linear, errors)
+        target = target_of(fitted, x, k, z, units, linear, errors)
         points = Points(fitted, target, values or [], table)
         if table is None:
             rows = BlockTable([at_one_point(target, points)])

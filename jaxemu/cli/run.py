@@ -87,12 +87,14 @@ def main(
 
     from jaxemu.campaign.command import Command
     from jaxemu.campaign.driver import Execution, open_campaign
-    from jaxemu.cli.data import RANGES_COPY, checked_design, design_table
+    from jaxemu.cli.parameters import RANGES_COPY, checked_design, design_table, warn_of_unused
     from jaxemu.core.atomic import atomic_write
     from jaxemu.tables.ranges import read_ranges
 
     space, fixed = given = read_ranges(ranges)
-    theta = checked_design(design_table(design, given), given)
+    table = design_table(design, given)
+    theta = checked_design(table, given)
+    warn_of_unused(table, given)
     simulator: Any
     if command is not None:
         simulator = Command(command, space.names, fixed)

@@ -1,115 +1,46 @@
-"""Which arrays a model was fitted to, and what else `jaxemu fit` knew about its data.
+"""How a model's data were read, and what else `jaxemu fit` knew about them.
 
 The model keeps this. With it `validate` reads a test set alike, and `predict` names its columns.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxemu.cli.common import parse_axis
-from jaxemu.cli.data import Data
-from jaxemu.cli.units import spectrum_units
-from jaxemu.tables.column_names import is_redshift, is_wavenumber
-from jaxemu.tables.grids import Coordinate, difference, differing_run
+from jaxemu.tables.grids import Coordinate
 
-_TYPING_ERROR = 1e-3  # the relative difference that typing few digits can make
+LN_OF_BASE = {"log10": math.log(10), "ln": 1.0}
 
 
 class Selection(NamedTuple):
-    """The arrays to emulate. For a power spectrum, `k` and `z` are numbers as text, or names."""
+    """The arrays to emulate, as the options describe them. Only a power spectrum has a `k`.
+
+    `k`, `z` and `coordinate` are numbers as text, the names of arrays, or files.
+    """
 
     outputs: list[str]
     k: str | None = None
     z: str | None = None
     k_max: float | None = None
+    coordinate: str | None = None
+    stored_as: str | None = None  # "log10" or "ln", if the files hold logarithms
+    x_stored_as: str | None = None
+    missing: Sequence[str] = ()  # placeholders, or the names of masks
 
-    def of(self, data: Data, names: list[str] | None = None) -> np.ndarray:
-        """The outputs; a power spectrum as (n, nz, nk), in ascending order and cut at `k_max`."""
-        values = data.each_run(names or self.outputs)
-        if self.k is None:
-            return values
-        k, z = self._all_axes(data)
-        if values.shape[1:] not in ((len(z), len(k)), (len(z) * len(k),)):
-            raise ValueError(
-                f"Each run's spectra have shape {values.shape[1:]}, but {len(z)} redshifts and "
-                f"{len(k)} wavenumbers need {(len(z), len(k))}."
-            )
-        return values.reshape(-1, len(z), len(k))[:, z.argsort()][..., self._kept(k)]
-
-    def axes(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
-        """The wavenumbers and redshifts that go with `of`."""
-        k, z = self._all_axes(data)
-        return k[self._kept(k)], np.sort(z)
-
-    def units(self, data: Data, given: str | None) -> str | None:
-        """The units of a power spectrum, from the files or from --units. None if neither says."""
-        if self.k is None or _is_numeric(self.k):
-            wavenumbers = [*filter(is_wavenumber, data.names)][:1]
-        else:
-            wavenumbers = data.choose([self.k])
-        return spectrum_units(data, wavenumbers, self.outputs, given)
-
-    def require_one_grid(self, data: Data) -> None:
-        """Wavenumbers and redshifts that were typed must be those that the files hold."""
-        k, z = self._all_axes(data)
-        if _is_numeric(str(self.k)):
-            grid = data.coordinates(self.outputs)
-            listed = {own.name: np.array(own.values) for own in grid if is_wavenumber(own.name)}
-            _require_listed("--k", [k, np.tile(k, len(z))], listed, data.source, offset=0)
-        if _is_numeric(str(self.z)):
-            names = [name for name in data.names if is_redshift(name) and name not in self.outputs]
-            listed = {name: data.shared(name) for name in names}
-            if len(z) == 1:  # a column may repeat it
-                listed = {name: np.unique(values) for name, values in listed.items()}
-            _require_listed("--z", [z, np.repeat(z, len(k))], listed, data.source, offset=1)
-
-    def noise(self, data: Data, given: str) -> float | np.ndarray:
-        """The standard deviations that --noise gives, as a number or as an array's name."""
-        return float(given) if _is_numeric(given) else self.of(data, data.choose([given]))
-
-    def _all_axes(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
-        return _axis(data, str(self.k), "--k"), _axis(data, str(self.z), "--z")
-
-    def _kept(self, k: np.ndarray) -> np.ndarray:
-        order = k.argsort()
-        return order if self.k_max is None else order[k[order] <= self.k_max]
+    @property
+    def allows_minus_infinity(self) -> bool:
+        """Whether -inf is the logarithm of an empty bin, and so no failure."""
+        return self.stored_as in LN_OF_BASE or "-inf" in self.missing
 
 
-def _axis(data: Data, given: str, option: str) -> np.ndarray:
-    if _is_numeric(given):
-        return np.ravel(parse_axis(given, option, logarithmic=option == "--k"))
-    try:
-        return np.ravel(data.shared(given))
-    except ValueError as error:
-        raise ValueError(f"For {option}: {error}") from None
-
-
-def _require_listed(
-    option: str, forms: list[np.ndarray], listed: dict[str, np.ndarray], source: str, offset: int
-) -> None:
-    """If the files list an axis that was also typed, the two must agree.
-
-    `forms` are the typed axis, and the same as a column of a long table of z, k and P. `offset` is
-    added to both sides, so that redshifts are compared as 1 + z.
-    """
-    pairs = [
-        (name, form, values.ravel())
-        for name, values in listed.items()
-        for form in forms
-        if values.size == form.size
-    ]
-    if pairs and all(differing_run([a + offset, b + offset], _TYPING_ERROR) for _, a, b in pairs):
-        name, typed, values = pairs[0]
-        raise ValueError(
-            f"{option} differs from {name} in {source}: {difference(typed, values)}. "
-            f"Pass {option} {name}."
-        )
-
-
-def _is_numeric(text: str) -> bool:
-    return set(text) <= set("0123456789.,:+-eE") and any(map(str.isdigit, text))
+def from_stored(values: np.ndarray, stored_as: str | None) -> np.ndarray:
+    """The values themselves, from their logarithms if they were stored so."""
+    with np.errstate(over="ignore"):  # an infinite output is refused by name
+        if stored_as == "log10":
+            return 10.0**values
+        return np.exp(values) if stored_as == "ln" else values
 
 
 class Record(NamedTuple):
@@ -119,25 +50,32 @@ class Record(NamedTuple):
     """
 
     selection: Selection
-    coordinate_option: str | None
     coordinates: list[Coordinate]
     fixed: dict[str, float | str]
     # The design's other columns, each with its value if that was the same in every run
     unused: dict[str, float | None]
+    name: str = ""  # of the output, if it was one array
+    columns: Sequence[str] = ()  # the design's, if it had no header
+    order: Sequence[str] = ()  # of the parameters in the design, if that was not the model's
+    is_resampled: bool = False  # whether the runs came on grids of their own
+    has_own_ranges: bool = True  # false if the ranges are the design's extent
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "Record":
         kept = info.get("data") or {}
-        return cls(
-            Selection(**kept.get("selection", {"outputs": []})),
-            kept.get("coordinate_option"),
-            [Coordinate(**coordinate) for coordinate in kept.get("coordinates", ())],
-            kept.get("fixed", {}),
-            kept.get("unused", {}),
-        )
+        selection = Selection(**kept.get("selection", {"outputs": []}))
+        is_one_array = len(selection.outputs) == 1
+        defaults = {"fixed": {}, "unused": {}, "name": selection.outputs[0] if is_one_array else ""}
+        fields: dict[str, Any] = defaults | {
+            name: kept[name] for name in cls._fields if name in kept
+        }
+        fields["selection"] = selection._replace(coordinate=kept.get("coordinate_option"))
+        fields["coordinates"] = [Coordinate(**own) for own in kept.get("coordinates", ())]
+        return cls(**fields)
 
-    def as_info(self, data: Data) -> dict[str, Any]:
-        entry = {"runs": data.runs, "left_out": data.left_out, **self._asdict()}
+    def as_info(self, runs: list[int], left_out: list[int]) -> dict[str, Any]:
+        entry = {"runs": runs, "left_out": left_out, **self._asdict()}
         entry["selection"] = self.selection._asdict()
+        entry["coordinate_option"] = entry["selection"].pop("coordinate")
         entry["coordinates"] = [coordinate._asdict() for coordinate in self.coordinates]
         return entry

@@ -3,9 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from jaxemu.cli.data import Data
-from jaxemu.tables.column_names import name_and_unit
+from jaxemu.cli.axes import wavenumbers_of
+from jaxemu.cli.common import is_numbers
+from jaxemu.cli.reading import Reader
+from jaxemu.cli.sources import Part
+from jaxemu.tables.column_names import is_wavenumber, name_and_unit
 from jaxemu.tables.read import Table
 
 _PER_MPC = r"(?:/ ?mpc|mpc ?-1|(?:per|inv) ?mpc)"
@@ -21,12 +25,13 @@ _K_IS_IN = re.compile(
 
 
 def spectrum_units(
-    data: Data, wavenumbers: Sequence[str], spectra: Sequence[str], given: str | None
+    reader: Reader, groups: Sequence[Sequence[Part]], given: str | None
 ) -> str | None:
-    """The units that the files state for these arrays, or else those `given` with --units."""
+    """The units that the files state for the spectra, or else those `given` with --units."""
     stated = {given: f"--units is {given}"} if given else {}
     mention = None
-    for units, place in _statements(data, wavenumbers, spectra):
+    parts = (part for group in groups for part in group)
+    for units, place in (own for part in parts for own in _of_part(reader, part)):
         if units is None:
             mention = place
         else:
@@ -41,13 +46,24 @@ def spectrum_units(
     return next(iter(stated), None)
 
 
+def _of_part(reader: Reader, part: Part) -> Iterator[tuple[str | None, str]]:
+    """The statements in a source's files, and in any file of its wavenumbers."""
+    data = part.data
+    k = part.source.filled(wavenumbers_of(data, reader.selection))
+    wavenumbers = data.choose([k]) if data.has(k) else [*filter(is_wavenumber, data.names)][:1]
+    yield from _statements([*data.tables()], data.source, wavenumbers, reader.choose(part))
+    if not (data.has(k) or is_numbers(k)) and Path(k).is_file():
+        table = Table(k)
+        yield from _statements([table], k, [*filter(is_wavenumber, table.names)][:1], [])
+
+
 def _statements(
-    data: Data, wavenumbers: Sequence[str], spectra: Sequence[str]
+    tables: Sequence[Table], origin: str, wavenumbers: Sequence[str], spectra: Sequence[str]
 ) -> Iterator[tuple[str | None, str]]:
     """Yield each statement of units, and where it is. None is a mention of h/Mpc for no column."""
-    tables: list[Table | None] = [*data.tables()]
-    for table in tables or [None]:  # a campaign of a function has only its arrays' names
-        source = data.source if table is None else table.path
+    each: list[Table | None] = [*tables]
+    for table in each or [None]:  # a campaign of a function has only its arrays' names
+        source = origin if table is None else table.path
         k_is_stated = False
         for name in [*wavenumbers, *spectra]:
             unit = table.unit(name) if table is not None and name in table else ""

@@ -7,14 +7,19 @@ import typer
 
 import jaxemu
 from jaxemu.cli.common import (
-    DesignFile,
+    Coordinate,
+    DesignFiles,
     FileUnits,
+    Join,
+    Missing,
     ModelName,
     Noise,
     Outputs,
     Overwrite,
     Redshifts,
+    StoredAs,
     Wavenumbers,
+    XStoredAs,
     check_output,
     say,
 )
@@ -24,13 +29,19 @@ def main(
     model: ModelName,
     out: Annotated[Path, typer.Option("--out", "-o", help="The report.")] = Path("report.html"),
     test: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
-            metavar="DATA", help="Runs that the fit never saw, in any form that fit reads."
+            metavar="DATA",
+            help="Runs that the fit never saw, in any form that it reads. Repeatable.",
         ),
     ] = None,
-    design: DesignFile = None,
+    design: DesignFiles = None,
+    join: Join = None,
     output: Outputs = None,
+    stored_as: StoredAs = None,
+    missing: Missing = None,
+    coordinate: Coordinate = None,
+    x_stored_as: XStoredAs = None,
     k: Wavenumbers = None,
     z: Redshifts = None,
     units: FileUnits = None,
@@ -50,20 +61,23 @@ def main(
     jaxemu validate model.npz --test test_runs --folds 5
     """
     check_output(out, overwrite)
-    if test is None and (design or output or k or z or units or noise):
-        raise ValueError(
-            "--design, --output, --k, --z, --units and --noise describe --test, which is missing."
-        )
+    layout = (design, join, output, stored_as, missing, coordinate, x_stored_as, k, z, units, noise)
+    if not test and any(layout):
+        raise ValueError("Options such as --design and --noise describe --test, which is missing.")
 
     from jaxemu.cli.held_out import read_test_set
     from jaxemu.cli.selection import Selection
+    from jaxemu.cli.sources import find_sources
     from jaxemu.report import write_report
 
     fitted = jaxemu.load(model)
     runs = scatter = None
-    if test is not None:
-        given = Selection(output or [], k, z)
-        runs, scatter = read_test_set(fitted, test, design, given, units, noise)
+    if test:
+        given = Selection(
+            output or [], k, z, None, coordinate, stored_as, x_stored_as, missing or ()
+        )
+        sources = find_sources(test, design or [], noise or [])
+        runs, scatter = read_test_set(fitted, sources, join, given, units)
     title = f"Report on {Path(model).name}"
     verdict = write_report(fitted, out, test=runs, test_noise=scatter, folds=folds, title=title)
     print(*verdict, sep="\n")

@@ -5,7 +5,7 @@ or by rising in even steps.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,16 @@ class Coordinate(NamedTuple):
 
     name: str
     axis: int | None
-    values: list[float]
+    values: list[Any]  # numbers, or the names of outputs
+
+
+class DifferentGridsError(ValueError):
+    """The array `name` is not the same in all runs. `arrays` has that of each."""
+
+    def __init__(self, message: str, name: str, arrays: Arrays) -> None:
+        super().__init__(message)
+        self.name = name
+        self.arrays = arrays
 
 
 def common_grid(
@@ -39,8 +48,8 @@ def common_grid(
     """Find the outputs' coordinates among the `others`, the arrays that are not emulated.
 
     `shapes` are those of each run's output, and `first` is the name of the file's first column.
-    An array that looks like a coordinate but differs between runs raises ValueError, with `advice`,
-    unless its axis has another coordinate that the runs do share.
+    An array that looks like a coordinate but differs between runs raises DifferentGridsError, with
+    `advice`, unless its axis has another coordinate that the runs do share.
     """
     if len(set(map(len, shapes))) > 1:
         return []
@@ -100,10 +109,11 @@ def same_in_each_run(
 ) -> np.ndarray:
     """The array that all runs have. If they do not agree, raise ValueError."""
     if (place := differing_run(arrays)) is not None:
-        raise ValueError(
+        message = (
             f"Runs {runs[0]} and {runs[place]} have different {name or 'first columns'}: "
-            f"{difference(arrays[0], arrays[place])}. Put all runs on one grid. {advice}".strip()
+            f"{difference(arrays[0], arrays[place])}. {advice or 'Put all runs on one grid.'}"
         )
+        raise DifferentGridsError(message, name, arrays)
     return arrays[0]
 
 
@@ -113,7 +123,7 @@ def difference(one: np.ndarray, other: np.ndarray) -> str:
         return f"{one.size} values against {other.size}"
     one = one.ravel()
     other = other.ravel()
-    place = np.argmax(abs(one - other) / (abs(one) + abs(other) + np.finfo(float).tiny))
+    place = np.nanargmax(abs(one - other) / (abs(one) + abs(other) + np.finfo(float).tiny))
     return f"{one[place]:.7g} against {other[place]:.7g}"
 
 
@@ -123,9 +133,21 @@ def is_grid(name: str, values: np.ndarray) -> bool:
 
 
 def is_ordered(values: np.ndarray) -> bool:
-    """Whether several values rise or fall throughout. NaN may pad a short grid."""
-    known = values[~np.isnan(values)]
-    return np.squeeze(values).ndim == 1 and len(known) > 1 and _is_monotonic(known)
+    """Whether several values rise or fall throughout."""
+    known = without_padding(np.squeeze(values))
+    return known.size > 1 and _is_monotonic(known)
+
+
+def is_padding(grid: np.ndarray) -> np.ndarray:
+    """Which points only fill a short grid up: NaN, and 0 or such as -999 after a positive rise."""
+    positive = np.count_nonzero(grid > 0)
+    head = grid[:positive]
+    is_filled_up = positive > 1 and (np.diff(np.r_[0, head]) > 0).all()
+    return np.isnan(grid) | ((grid <= 0) & is_filled_up)
+
+
+def without_padding(values: np.ndarray) -> np.ndarray:
+    return values[~is_padding(values)] if values.ndim == 1 else values
 
 
 def starts_with_a_grid(tables: Arrays) -> bool:
@@ -159,17 +181,17 @@ def _only_counts(name: str, values: np.ndarray) -> bool:
 
 def _looks_like_a_grid(name: str, arrays: Arrays, outputs: Sequence[str], is_first: bool) -> bool:
     """Whether an array that differs between runs is a coordinate, and not a further result."""
-    arrays = [np.squeeze(array) for array in arrays]
+    arrays = [without_padding(np.squeeze(array)) for array in arrays]
     if is_error(name) or (name and label_rank(name) is not None):
         return False
     if is_coordinate(name):
         is_shuffled = differing_run([np.sort(array, axis=None) for array in arrays]) is None
         return is_shuffled or all(map(_has_an_ordered_axis, arrays)) or all(map(_repeats, arrays))
-    is_another_output = stem(name) and stem(name) in map(stem, outputs)
+    is_another_output = stem(name) not in ("", "col") and stem(name) in map(stem, outputs)
     if is_another_output or not all(map(_is_monotonic, arrays)):
         return False
-    rises = all(array[0] < array[-1] for array in arrays)
-    return rises and (is_first or all(map(_is_even, arrays)))
+    rises = all(len(array) > 1 and array[0] < array[-1] for array in arrays)
+    return rises and (is_first or all(map(is_even, arrays)))
 
 
 def _is_monotonic(values: np.ndarray) -> bool:
@@ -187,7 +209,7 @@ def _repeats(values: np.ndarray) -> bool:
     return len(counts) > 1 and counts.min() == counts.max() > 1
 
 
-def _is_even(values: np.ndarray) -> bool:
+def is_even(values: np.ndarray) -> bool:
     """Whether more than two values are evenly spaced, or their logarithms are."""
     forms = [values, np.log(values)] if values.min() > 0 else [values]
     steps = [np.diff(form) for form in forms]

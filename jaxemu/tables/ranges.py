@@ -1,4 +1,4 @@
-"""Parameter ranges in TOML.
+"""Parameter ranges, which come in TOML.
 
     [parameters]
     omega_m = [0.12, 0.155]
@@ -8,14 +8,19 @@
     h = 0.7
 
 A file with nothing fixed may leave out the line `[parameters]`.
+
+Suites are also published with a plain table of limits, which has a row "low high" or "name low
+high" for each parameter.
 """
 
 import os
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxemu.core.space import Range, Space
+from jaxemu.tables.read import Table, listing
 
 _OPTIONS = {"transform": (str, int, float), "plus": (dict,), "unit": (str,), "hint": (str,)}
 
@@ -39,6 +44,48 @@ def read_ranges(path: str | os.PathLike[str]) -> Ranges:
         raise ValueError(f"{path} is not TOML: {error}. Write name = [low, high].") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+class Limits(NamedTuple):
+    """A plain table of limits. `names` is empty if its rows have none."""
+
+    path: Path
+    names: list[str]
+    rows: list[list[float]]
+
+    def ranges(self, names: Sequence[str]) -> Ranges:
+        """The ranges of these parameters, which are in the order of the rows."""
+        if len(names) != len(self.rows):
+            raise ValueError(
+                f"{self.path} has limits for {len(self.rows)} parameters, but the design has "
+                f"{len(names)}: {listing(names)}. Name those that it is for with --parameters."
+            )
+        try:
+            return _parse({"parameters": dict(zip(names, self.rows, strict=True))})
+        except ValueError as error:
+            raise ValueError(f"{self.path}: {error}") from None
+
+
+def holds_limits(path: Path) -> bool:
+    """Whether the file is a plain table, and not TOML, which has = in a line that is no comment."""
+    if path.suffix == ".toml" or not path.is_file():
+        return False
+    return not any(b"=" in line.partition(b"#")[0] for line in path.read_bytes().splitlines())
+
+
+def read_limits(path: Path) -> Limits:
+    """The lower and the upper limit in each row of a table, after a name or not."""
+    table = Table(path)
+    if table.unnamed_columns in (2, 3):
+        table.name_columns(["name", "low", "high"][-table.unnamed_columns :])
+    numeric = table.others(())
+    if len(numeric) != 2:
+        raise ValueError(
+            f"{path} must be TOML with lines name = [low, high], or a table with the lower and "
+            "the upper limit of one parameter in each row."
+        )
+    names = table.words(table.word_columns[0]) if table.word_columns else []
+    return Limits(path, names, table.design(numeric).tolist())
 
 
 def _parse(document: dict[str, Any]) -> Ranges:

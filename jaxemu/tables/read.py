@@ -17,7 +17,7 @@ from jaxtyping import Float
 from jaxemu.tables.binary import Entry, entries, naming_failures
 from jaxemu.tables.column_names import holds_notes, label_rank
 from jaxemu.tables.grids import is_grid, is_ordered
-from jaxemu.tables.text import TextColumns, carry_units
+from jaxemu.tables.text import RaggedRowsError, TextColumns, carry_units
 
 _MATRICES = ("theta", "params", "parameters", "design")
 _NAME_LISTS = ("names", "parameter_names", "param_names")
@@ -36,6 +36,7 @@ class Table:
             raise ValueError(f"{path} is a folder." if self.path.exists() else f"No file {path}.")
         self._text: TextColumns | None = None
         self.listed: list[str] = []  # the file's own list of parameter names
+        self.given_names: list[str] = []  # from `name_columns`
         found = entries(self.path)
         found = self._text_entries(expected) if found is None else self._with_matrix_columns(found)
         self._index(found)
@@ -60,15 +61,28 @@ class Table:
         matrix = self._unnamed_matrix()
         return 0 if matrix is None else (*matrix.shape, 1)[1]
 
+    def whole(self) -> np.ndarray | None:
+        """The bare array, or None if its rows differ in length."""
+        try:
+            return self[""]
+        except RaggedRowsError:
+            return None
+
+    def first_unnamed_column(self) -> Float[np.ndarray, " some"]:
+        """As `preview`, for the first of the `unnamed_columns`."""
+        if (matrix := self._unnamed_matrix()) is None:
+            return self.preview("")
+        return self[matrix.name].reshape(matrix.shape[0], -1)[:, 0]
+
     def name_columns(self, names: Sequence[str]) -> None:
         """Give a name to each of the `unnamed_columns`."""
+        self.given_names = list(names)
         if self._text is not None:
             self._text.header = self._text.header._replace(names=list(names))
             self._index(_text_columns(self._text))
         elif (matrix := self._unnamed_matrix()) is not None:
-            self.listed = list(names)
             others = [entry for entry in self._entries if entry is not matrix]
-            self._index(self._matrix_columns(matrix) + others)
+            self._index(self._matrix_columns(matrix, names) + others)
 
     def _unnamed_matrix(self) -> Entry | None:
         matrix = self._entries[0] if self.is_unnamed else _parameter_matrix(self._entries)
@@ -174,6 +188,10 @@ class Table:
         """The columns of the named parameters, side by side."""
         return np.stack(self.columns(names), axis=1)
 
+    def in_own_order(self, names: Sequence[str]) -> list[str]:
+        """The names, in the order of their columns."""
+        return sorted(names, key=self._place)
+
     def labels(self, parameters: Sequence[str]) -> list[str]:
         """The columns whose names say that they number or name the runs, the likeliest first."""
         names = [*self._apart_from(parameters), *self.word_columns]
@@ -233,14 +251,14 @@ class Table:
             )
         with naming_failures(self.path):
             self.listed = [n.decode() if isinstance(n, bytes) else str(n) for n in names.load()]
-        return self._matrix_columns(matrix) + found
+        return self._matrix_columns(matrix, self.listed) + found
 
-    def _matrix_columns(self, matrix: Entry) -> list[Entry]:
+    def _matrix_columns(self, matrix: Entry, names: Sequence[str]) -> list[Entry]:
         with naming_failures(self.path):
-            values = matrix.load().reshape(matrix.shape[0], len(self.listed))
+            values = matrix.load().reshape(matrix.shape[0], len(names))
         return [
             Entry(name, matrix.shape[:1], matrix.dtype, column.view)
-            for name, column in zip(self.listed, values.T, strict=True)
+            for name, column in zip(names, values.T, strict=True)
         ]
 
 

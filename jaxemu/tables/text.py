@@ -22,7 +22,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu.tables.column_names import are_units, holds_notes, is_coordinate_symbol, name_and_unit
+from jaxemu.tables.column_names import (
+    are_units,
+    holds_notes,
+    is_coordinate_symbol,
+    label_rank,
+    name_and_unit,
+)
 
 _DELIMITERS = ";\t|,"
 # A spreadsheet takes a cell that starts so for a formula, unless an apostrophe comes first.
@@ -332,7 +338,9 @@ def find_header(lines: Sequence[Line], delimiter: str, expected: Collection[str]
         if number > best.line and (units := _units(text, delimiter, len(best.names))):
             plain_between = any(best.line < other < number for other, _ in rows)
             return Header(best.line if plain_between else number, best.names, len(units), units)
-    return Header(best.line, best.names, len(best.names), best.units)
+    # Dashes right under the names say that there are no units, or only rule the header off.
+    is_rule = len(best.names) > 1 and {cell.strip() for cell in data[0]} - {""} in ({"-"}, {"--"})
+    return Header(first if is_rule else best.line, best.names, len(best.names), best.units)
 
 
 def _possible_widths(data: list[list[str]]) -> range:
@@ -372,6 +380,8 @@ def _is_damaged_row(cells: list[str]) -> bool:
 
 def _names_by_numbers(cells: list[str], below: list[str], expected: Collection[str]) -> bool:
     """Whether a row with numbers is a header, such as "run,0.1,0.2", or ",0,1" from pandas."""
+    if label_rank(cells[0]) is not None and not is_data_row(below[:1]):
+        return label_rank(below[0]) is None  # as in "model,0.1" above "M001,5"
     pairs = zip_longest(map(str.strip, cells), below, fillvalue="")
     words = [cell.casefold() for cell, under in pairs if is_numeric(under) and not is_numeric(cell)]
     if words == [""]:

@@ -9,8 +9,12 @@ from astropy.io import fits
 from astropy.table import Table as AstropyTable
 
 from jaxemu import Space, campaign
+from jaxemu.cli.axes import power_axes
 from jaxemu.cli.data import read_data
+from jaxemu.cli.reading import Reader
 from jaxemu.cli.selection import Selection
+from jaxemu.cli.sources import Part, Source
+from jaxemu.cli.units import spectrum_units
 from jaxemu.tables.ranges import Ranges
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not in the ranges", "ignore:.*runs finished")
@@ -183,7 +187,7 @@ def saved_runs(form, arrays):
 
 
 @pytest.mark.parametrize("form", ["csv", "fits", "h5", "npz", "stacked", "campaign"])
-def test_runs_on_different_grids_are_refused_in_every_form(form):
+def test_runs_on_different_grids_are_noticed_in_every_form(form):
     data = saved_runs(form, lambda a: {"y": X**-a, "r": a * X})
     with pytest.raises(ValueError, match="Runs 0 and 1 have different r"):
         data.coordinates(["y"])
@@ -240,20 +244,24 @@ def test_further_outputs_and_errors_are_no_grid(arrays, found):
     assert data.coordinates(["y"]) == [(name, -1, X.tolist()) for name in found]
 
 
+def typed_axes(data, k, z):
+    return power_axes(data, data.each_run(["P"]), Selection(["P"], k, z))
+
+
 def test_typed_wavenumbers_must_be_those_in_the_files():
     data = saved_runs("csv", lambda a: {"k": X, "z": 0 * X, "P": X**-a})
-    Selection(["P"], "1:10:5", "0").require_one_grid(data)
+    typed_axes(data, "1:10:5", "0")
     for k, z in (("1:20:5", "0"), ("10:1:5", "0"), ("k", "0.5")):
         with pytest.raises(ValueError, match="differs from"):
-            Selection(["P"], k, z).require_one_grid(data)
+            typed_axes(data, k, z)
 
 
 def test_typed_axes_are_compared_with_a_long_table_and_with_nothing_else():
     z = np.repeat([1e-16, 1], 5)
     data = saved_runs("npz", lambda a: {"z": z, "k": np.tile(X, 2), "k_nl": a, "P": a + z})
-    Selection(["P"], "1:10:5", "0,1").require_one_grid(data)
+    typed_axes(data, "1:10:5", "0,1")
     with pytest.raises(ValueError, match="--k differs from k"):
-        Selection(["P"], "1:20:5", "0,1").require_one_grid(data)
+        typed_axes(data, "1:20:5", "0,1")
 
 
 def spectra(header):
@@ -263,8 +271,9 @@ def spectra(header):
 
 
 def units_of(data, given=None):
-    k, power = data.names
-    return Selection([power], k, "0").units(data, given)
+    k, power = sorted(data.names, key=lambda name: name.startswith("P"))
+    reader = Reader(SPACE, "power", Selection([power], k, "0"), "log", lambda _: [power])
+    return spectrum_units(reader, [[Part(Source(data.source), data)]], given)
 
 
 @pytest.mark.parametrize(
@@ -333,7 +342,7 @@ def test_the_units_of_arrays():
     images = [fits.ImageHDU(X, fits.Header({"BUNIT": "h/Mpc"}), "k"), fits.ImageHDU(X, name="P")]
     fits.HDUList([fits.PrimaryHDU(), *images]).writeto("y.fits")
     for name in ("y.h5", "y.npz", "y.fits"):
-        assert Selection(["P"], "k", "0").units(read(name), None) == "h/Mpc"
+        assert units_of(read(name)) == "h/Mpc"
 
 
 def test_the_units_that_a_campaigns_command_printed():

@@ -182,6 +182,8 @@ def test_a_file_cut_short_is_named(tmp_path, suffix):
         ("# 1:z  2:proper time [Gyr]\n1 2\n3 4\n", {"z": [1, 3], "proper time": [2, 4]}),
         ("# Columns: k [h / Mpc] P [(Mpc/h)^3]\n1 2\n3 4\n", K_AND_P),
         ("# Source: Gadget\n1 2\n3 4\n", [[1, 2], [3, 4]]),
+        ("k,P\n-,-\n1,2\n3,4\n", K_AND_P),
+        ("model,0.1,0.2\nM1,5,\nM2,7,8\n", {"0.1": [5, 7], "0.2": [np.nan, 8]}),
         ("k,P,hash\n1,2,1a\n3,4,2f\n", K_AND_P),
         ("k\tP\n1\t\t2\n3\t\t4\n", K_AND_P),
         ("\t1\t2\n\t3\t4\n", [[1, 2], [3, 4]]),
