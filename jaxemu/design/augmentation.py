@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from scipy.spatial.distance import cdist
 
 from jaxemu._jax.precision import matmul
 from jaxemu.core.checks import require_integer
@@ -20,6 +21,7 @@ from jaxemu.gp.process import spans
 MAX_NEW_RUNS = 500
 _PROBES = 512  # points over which the error is averaged
 _CANDIDATES = 2048  # points among which the new runs are chosen
+_MOST_KNOWN = 2000  # runs on which the variance is conditioned, since it costs their cube
 _NEGLIGIBLE = 1e-3  # a kernel is ignored if its error is under this fraction of the largest
 
 
@@ -31,7 +33,7 @@ def augment(
     A Gaussian process's variance does not depend on the outputs. So the runs are chosen one after
     another, each as if those before it were done (Cohn 1996), and any first few can be used alone.
     They are physical values in the order of `space.names`. A power spectrum counts as its
-    `.emulator`.
+    `.emulator`. Of more than 2,000 runs, those that cover the domain best stand for the rest.
     """
     emulator = require_engine(emulator, "Proposing runs")
     require_integer("The number of runs", n, 1, MAX_NEW_RUNS)
@@ -83,18 +85,35 @@ def _posteriors(model: Emulator, unit: np.ndarray, probes: np.ndarray) -> list[_
     process = layer.process
     count = len(unit)
     importance = layer.basis.eigenvalues * layer.uncertainty.value.scale
+    kept = _spread_out(np.asarray(process.x)[:, : unit.shape[1]], _MOST_KNOWN)
+    x = process.x[kept]
     kernels = []
     with jax.enable_x64():
         points = layer.input_map.on_host(np.vstack([unit, probes]))
         for i, span in enumerate(spans(process.sizes)):
             hyper = process.hyper[i]
             known = np.zeros(len(process.x)) if model.runs is None else model.runs.weight_noise[i]
-            rows = np.asarray(_covariance(process.kernel, hyper, process.x, known, points, count))
-            noise = float(hyper.white(len(process.x)) + np.median(known))
+            rows = np.asarray(_covariance(process.kernel, hyper, x, known[kept], points, count))
+            noise = float(hyper.white(len(x)) + np.median(known))
             blocks = rows[:, count:].copy(), rows[:, :count], np.empty((count, 0))
             kernels.append(_KernelPosterior(*blocks, noise, float(importance[span].sum())))
     errors = np.array([kernel.importance * abs(kernel.among.trace()) for kernel in kernels])
     return [kernels[i] for i in np.flatnonzero(errors >= _NEGLIGIBLE * errors.max())]
+
+
+def _spread_out(points: Float[np.ndarray, "n d"], most: int) -> Int[np.ndarray, " kept"]:
+    """At most so many of the rows, each the farthest from those before it.
+
+    A random choice would leave holes of its own, and new runs would be proposed in those.
+    """
+    if len(points) <= most:
+        return np.arange(len(points))
+    kept = [0]
+    distance = np.full(len(points), np.inf)
+    while len(kept) < most:
+        distance = np.minimum(distance, cdist(points[kept[-1:]], points, "sqeuclidean")[0])
+        kept.append(int(distance.argmax()))
+    return np.unique(kept)
 
 
 @jax.jit(static_argnums=(0, 5))

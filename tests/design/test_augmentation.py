@@ -6,6 +6,7 @@ import jaxemu
 from jaxemu import analysis, design
 from jaxemu.cosmo import coyote
 from jaxemu.cosmo.approximate import approximate_power
+from jaxemu.design import augmentation
 
 SPACE, SEEDS = coyote.SPACE, range(3)
 TEST = SPACE.sample(188, seed=99)
@@ -54,3 +55,10 @@ def test_proposals_are_new_ordered_and_reproducible(emulators):
     assert design.smallest_distance(SPACE.to_unit(np.vstack([emulators[0].theta, many]))) > 0.05
     with pytest.raises(ValueError, match="number of runs"):
         design.augment(emulators[0], 0)
+
+
+def test_the_runs_that_stand_for_a_large_design_leave_no_new_hole():
+    rng = np.random.default_rng(0)
+    points = np.r_[0.1 * rng.random((3000, 2)), rng.random((100, 2))]
+    kept = points[augmentation._spread_out(points, 200)]
+    assert np.linalg.norm(points[:, None] - kept, axis=-1).min(1).max() < 0.015
