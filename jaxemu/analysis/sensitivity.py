@@ -1,7 +1,8 @@
 """How each output depends on each parameter (Heitmann et al. 2009, Sec. 2.3).
 
 Every function here takes a `Model`. It also takes any function from parameters of shape (n, d)
-to outputs of shape (n, *shape), if a `space` is given beside it.
+to outputs of shape (n, *shape), if a `space` is given beside it. An output that the model leaves
+empty, as NaN everywhere, has NaN for its own results and affects no other.
 """
 
 from collections.abc import Callable
@@ -67,12 +68,13 @@ def derivatives(
     derivative of the output's logarithm.
     """
 
-    def output(theta: jax.Array) -> jax.Array:
+    def output(theta: jax.Array) -> tuple[jax.Array, jax.Array]:
         y = model(theta[None])[0]
-        return jnp.log(y) if log else y
+        return jnp.log(y) if log else y, jnp.isnan(y)
 
     centre = jnp.asarray(_point(model, _space_of(model, space), at))
-    return np.moveaxis(np.asarray(jax.jit(jax.jacfwd(output))(centre), dtype=float), -1, 0)
+    slopes, empty = jax.device_get(jax.jit(jax.jacfwd(output, has_aux=True))(centre))
+    return np.where(empty, np.nan, np.moveaxis(slopes.astype(float), -1, 0))
 
 
 def sobol_indices(
@@ -88,13 +90,18 @@ def sobol_indices(
     require_integer("n", n, 16, 2**22)
     d = len(space.names)
 
+    points = sobol(n, 2 * d, np.random.default_rng(seed))
+    empty = None
+
     def evaluate(unit: np.ndarray) -> np.ndarray:
+        nonlocal empty
         y = np.asarray(model(space.from_unit(unit)), dtype=float)
-        if not np.isfinite(y).all() or (log and not (y > 0).all()):
+        empty = np.isnan(y).all(0) if empty is None else empty
+        usable = np.where(empty, np.isnan(y), np.isfinite(y) & ((y > 0) | (not log)))
+        if empty.all() or not usable.all():
             raise ValueError(f"The model's outputs must be {'positive' if log else 'finite'}.")
         return np.log(y) if log else y
 
-    points = sobol(n, 2 * d, np.random.default_rng(seed))
     dot = partial(np.einsum, "i...,i...->...")
     origin = None
     mean = square = first = total = 0.0

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
+from jaxemu.analysis import gaps
+from jaxemu.analysis.scores import Validation, compare, flat
 from jaxemu.core.checks import require_integer
 from jaxemu.core.model import Fitted, Model, require_engine, require_model
 from jaxemu.core.prediction import Prediction
@@ -17,7 +18,6 @@ from jaxemu.core.stored import nodes_in
 from jaxemu.emulator.emulator import Emulator, prediction_from_weights
 from jaxemu.emulator.layer import Layer
 from jaxemu.emulator.runs import (
-    checked_noise,
     checked_outputs,
     in_closed_form,
     predicted_weights,
@@ -25,6 +25,7 @@ from jaxemu.emulator.runs import (
     unseen_weights,
 )
 from jaxemu.fitting.fit import MIN_RUNS, fit_on_rows
+from jaxemu.fitting.suite import checked_suite
 from jaxemu.fitting.training import probes_of
 from jaxemu.gp.hold_outs import NEVER, folds_of, hold_outs
 
@@ -37,73 +38,18 @@ _WRONG_UNCONFIRMED_MISS = 50.0  # or by more than this, whatever leave-one-out s
 # Among many runs a new fit is slow, and a wrong run stands out in leave-one-out too.
 _MANY_RUNS = 400  # so above this number the new fit is skipped
 _QUIET_MISS = 6.0  # if no leave-one-out miss reaches this
+_MOST_REFITTED = 1000  # runs; above this the stored held-out errors decide alone,
+_MOST_REFITTED_VALUES = 10_000_000  # and so they do above this many values
+_FEWEST_UNFITTED = 100  # in at least this many runs
+_SOUND_SHARE = 0.9  # the share of the runs that set the scale of those errors
+_SOUND_MISS = 1.645  # and the miss within which that share of normal errors lies
+# A wrong run also pulls on the predictions of others. A miss may be such an echo of a worse one
+_ECHO_SIZE = 0.1  # if it is under this share of the worst,
+_ECHO_REACH = 0.05  # or if its run is among this share of the runs nearest to the worse one
 
 _PROBED_VALUES = 10_000_000  # the most outputs, over all points, that `over_domain` predicts
 _FEWEST_PROBES = 32  # but it uses at least this many points
-_TWO_SIGMA = 0.9545  # the share of a normal distribution within two standard deviations
-_CONSTANT = 1e-12  # an output is constant if its spread is under this share of its size
-_CLEAR_OF_ZERO = 0.1  # errors are relative if every output stays above this share of its largest
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Validation:
-    """Predictions of held-out runs, compared with the runs themselves.
-
-    If `relative`, `error` is prediction / truth - 1. That is not used for outputs that come near
-    zero. Their `error` is the difference, divided by the output's standard deviation over the
-    training runs.
-    """
-
-    method: str
-    theta: Float[np.ndarray, "n d"]
-    error: Float[np.ndarray, "n *shape"]
-    misses: Float[np.ndarray, "n *shape"]  # the error in error bars; NaN for a constant output
-    relative: bool
-    unexplained: float  # the rms error as a fraction of how much the training runs differ
-    bars: float = float("nan")  # the rms of the model's own error bars here, in the unit of `error`
-    dropped: int = 0  # training runs that were offered as tests, and left out
-
-    @property
-    def rms(self) -> float:
-        return float(np.sqrt(np.mean(self.error**2)))
-
-    @property
-    def worst(self) -> float:
-        return float(abs(self.error).max())
-
-    def quantiles(self, levels: Sequence[float] = (0.5, 0.9, 0.99)) -> Float[np.ndarray, " levels"]:
-        """Quantiles of the error's size, over all runs and outputs."""
-        return np.quantile(abs(self.error), levels)
-
-    def coverage(self, sigmas: float = 1.0) -> float:
-        """The share of outputs within `sigmas` error bars: ideally 68% for 1 and 95% for 2."""
-        return float(np.mean(self._miss_sizes <= sigmas))
-
-    @property
-    def bar_factor(self) -> float:
-        """What the error bars must be multiplied by for two of them to cover 95%."""
-        return float(np.quantile(self._miss_sizes, _TWO_SIGMA) / 2)
-
-    def summary(self) -> dict[str, float]:
-        median, most, nearly_all = self.quantiles().tolist()
-        return {
-            "rms": self.rms,
-            "median": median,
-            "90%": most,
-            "99%": nearly_all,
-            "worst": self.worst,
-            "within 1 sigma": self.coverage(1),
-            "within 2 sigma": self.coverage(2),
-        }
-
-    def __repr__(self) -> str:
-        scores = ", ".join(f"{name} {100 * value:.3g}%" for name, value in self.summary().items())
-        return f"Validation({self.method}, {len(self.theta)} runs: {scores})"
-
-    @property
-    def _miss_sizes(self) -> np.ndarray:
-        sizes = abs(self.misses[~np.isnan(self.misses)])
-        return sizes if sizes.size else np.zeros(1)
+_DROWNED = 10.0  # a value sets no scale if its noise is this many times its output's usual noise
 
 
 class Expectation(NamedTuple):
@@ -115,14 +61,17 @@ class Expectation(NamedTuple):
 
 
 def over_domain(model: Model) -> Expectation:
-    """The rms of the model's error bars over its domain, including where there are no runs."""
+    """The rms of the model's error bars over its domain, including where there are no runs.
+
+    Outputs that the model leaves empty do not count.
+    """
     count = _PROBED_VALUES // math.prod(require_model(model).shape)
     points = probes_of(model.space)[: max(count, _FEWEST_PROBES)]
     prediction = model.predict(points)
     mean, std = _mean_and_std(prediction)
     known = _training_outputs(model, mean)
     # Score a prediction that is wrong by one error bar everywhere.
-    found = _compare("", points, mean, mean + std, std, known, prediction.relative)
+    found = compare("", points, mean, mean + std, std, known, prediction.relative)
     return Expectation(found.rms, found.relative, found.unexplained)
 
 
@@ -133,7 +82,9 @@ def leave_one_out(emulator: Fitted) -> Validation:
     check of the error bars, because the fit scaled them to these same errors.
     """
     engine = require_engine(emulator, "Leave-one-out")
-    return _on_runs("leave-one-out", engine, *_mean_and_std(engine.leave_one_out()))
+    # The scores keep the model's own error apart from the runs' noise.
+    quiet = dataclasses.replace(engine, runs=dataclasses.replace(engine.training_runs, noise=None))
+    return _with_noise("leave-one-out", engine, *_mean_and_std(quiet.leave_one_out()))
 
 
 def k_fold(
@@ -153,7 +104,7 @@ def k_fold(
     fewest = min((~group).sum() for group in groups)
     if fewest < MIN_RUNS:
         raise ValueError(f"{folds} folds of {len(y)} runs leave too few to fit.")
-    mean, std = np.zeros((2, *y.shape))
+    mean, std = np.full((2, *y.shape), np.nan)
     with progress_bar("Fitting folds", len(groups), progress) as advance:
         for group in groups:
             others = np.random.default_rng(seed).permutation(np.flatnonzero(~group))
@@ -161,15 +112,16 @@ def k_fold(
             fitted = fit_on_rows(emulator, np.sort(others[: max(fewest, len(others) - 1)]), "map")
             own_mean, own_std = _mean_and_std(_unseen(fitted, emulator.theta))
             # On a grid a run can be in several groups. Keep its least certain prediction.
-            harder = group & (own_std >= std).reshape(len(y), -1).any(1)
+            is_first = np.isnan(std) & ~np.isnan(own_std)
+            harder = group & flat(is_first | (own_std >= std)).any(1)
             mean[harder] = own_mean[harder]
             std[harder] = own_std[harder]
             advance(1)
-    return _of_new_fit(f"{folds}-fold", emulator, mean, std)
+    return _with_noise(f"{folds}-fold", emulator, mean, std)
 
 
 def on_test_set(
-    model: Model, theta: Parameters, y: ArrayLike, noise: ArrayLike = 0.0
+    model: Model, theta: Parameters, y: Any, noise: ArrayLike | None = 0.0
 ) -> Validation:
     """Predict runs that played no part in the fit.
 
@@ -179,7 +131,8 @@ def on_test_set(
     Args:
         model: Any Model. For a power spectrum, give `pk.at(k, z)` on the runs' grid.
         theta: The parameters of the test runs, (n, d) or a mapping of columns.
-        y: Their outputs, (n, *model.shape).
+        y: Their outputs, (n, *model.shape), or named columns in any order. NaN and masked values
+            are missing, and are not scored.
         noise: The standard deviations of those outputs, given as to `fit`.
     """
     rows = np.atleast_2d(np.asarray(require_model(model).stack(theta), dtype=float))
@@ -187,19 +140,64 @@ def on_test_set(
         raise ValueError(f"A test set has one row for each run; got shape {rows.shape}.")
     prediction = model.predict(rows) if model.engine is None else _unseen(model.engine, rows)
     log = prediction.relative
-    truth = checked_outputs(y, "log" if log else None, (len(rows), *model.shape))
+    truth, scatter = _test_outputs(model, len(rows), y, noise, log)
     known = _training_outputs(model, truth)
     mean, std = _mean_and_std(prediction)
-    scatter = checked_noise(noise, truth, None)
+    lost = np.isnan(flat(mean))
+    if (failed := (lost & ~lost.all(0)).any(1)).any():
+        raise ValueError(
+            f"The model predicts NaN for test run {failed.argmax()}, in outputs that it predicts "
+            "for other runs."
+        )
     new = _new_runs(model, rows)
-    noise = 0.0 if scatter is None else scatter[new]
-    found = _compare("test set", rows[new], truth[new], mean[new], std[new], known, log, noise)
-    return dataclasses.replace(found, dropped=int((~new).sum()))
+    if scatter is not None:
+        # As in `fit`, the noise of a logarithmic model is a fraction of each run's own value.
+        scatter = (scatter * mean / truth if log else scatter)[new]
+    found = compare("test set", rows[new], truth[new], mean[new], std[new], known, log, scatter)
+    found = dataclasses.replace(found, dropped=int((~new).sum()))
+    return _labelled(found, model, np.flatnonzero(new))
+
+
+def _test_outputs(
+    model: Model, runs: int, y: Any, noise: Any, log: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The test runs' outputs and their noise, read as by `fit` and put in the model's order."""
+    # Numbers stand in for the parameters, since a test set may repeat a run.
+    _, truth, scatter, _, given = checked_suite(
+        np.arange(runs)[:, None], y, noise, None, None, None
+    )
+    if given is not None and model.output_names is not None:
+        column = {name: i for i, name in enumerate(given)}
+        if absent := [name for name in model.output_names if name not in column]:
+            raise ValueError(
+                f"The test runs have no output named {absent[0]!r}; their first is {given[0]!r}. "
+                "An output that they lack can be a column of NaN."
+            )
+        order = np.reshape([column[name] for name in model.output_names], model.shape)
+        truth = truth[:, order]
+        scatter = None if scatter is None else scatter[:, order]
+    shape = (runs, *model.shape)
+    return checked_outputs(truth, "log" if log else None, shape, missing=True), scatter
 
 
 def _training_outputs(model: Model, otherwise: np.ndarray) -> np.ndarray:
+    """The outputs whose spread is the scale of errors, with NaN for those drowned by noise."""
     engine = model.engine
-    return otherwise if engine is None or engine.runs is None else engine.y
+    if engine is None or engine.runs is None:
+        return otherwise
+    if (noise := engine.runs.noise) is None:
+        return engine.y
+    noise = np.where(np.isnan(engine.y), np.nan, noise)
+    unusual = noise > _DROWNED * gaps.quantiles(noise, [0.5])
+    transformed = np.log(engine.y) if engine.is_logarithmic else engine.y
+    drowned = unusual & (noise > gaps.spread(np.where(unusual, np.nan, transformed)))
+    return np.where(drowned, np.nan, engine.y)
+
+
+def given_rows(emulator: Emulator) -> Int[np.ndarray, " n"]:
+    """The row of each training run in the arrays given to `fit`, which drops empty runs."""
+    empty = list(emulator.info.get("empty_runs") or ())
+    return np.setdiff1d(np.arange(len(emulator.theta) + len(empty)), empty)
 
 
 def _new_runs(model: Model, rows: Float[np.ndarray, "n d"]) -> Bool[np.ndarray, " n"]:
@@ -242,20 +240,45 @@ def suspect_runs(emulator: Emulator) -> Int[np.ndarray, " suspects"]:
 
     A correct run in a corner of the design can also be missed by 20 error bars, since no other run
     is near it. So without that confirmation from leave-one-out, the limit is 50.
+
+    Past 1,000 runs, or ten million values in 100 runs or more, nothing is fitted again. A run is
+    then suspect if its held-out error is 20 error bars, once those are scaled to the nine tenths
+    of the runs that they cover best.
+
+    The indices are those of `emulator.theta`, which lacks any run that had no values.
     """
     emulator = require_engine(emulator, "The search for wrong runs")
-    left_out = _plain_leave_one_out(emulator)
     n = len(emulator.theta)
-    misses = _worst_misses(left_out, left_out, 1.0)
+    if n > _MOST_REFITTED or (n >= _FEWEST_UNFITTED and emulator.y.size > _MOST_REFITTED_VALUES):
+        return _outliers(leave_one_out(emulator), emulator.space.to_unit(emulator.theta))
+    left_out = _plain_leave_one_out(emulator)
+    # Declared noise is no part of the usual error, or noisy outputs would hide a wrong clean one.
+    is_noisy = emulator.training_runs.noise is not None
+    misses = _worst_misses(left_out, leave_one_out(emulator) if is_noisy else left_out, 1.0)
     if n < FEWEST_TO_SUSPECT or (n > _MANY_RUNS and misses.max() < _QUIET_MISS):
         return np.zeros(0, dtype=int)
     doubted = np.argsort(-misses)[: np.clip(n // _RUNS_PER_DOUBT, 1, _MOST_DOUBTED)]
     refitted = fit_on_rows(emulator, np.setdiff1d(range(n), doubted), "map")
-    again = _of_new_fit("test set", emulator, *_mean_and_std(refitted.predict(emulator.theta)))
+    again = _with_noise("test set", emulator, *_mean_and_std(refitted.predict(emulator.theta)))
     confirmed = left_out.error * np.sign(again.error) > abs(again.error) / 2
     limits = np.where(confirmed, _WRONG_MISS, _WRONG_UNCONFIRMED_MISS)
-    misses = _worst_misses(again, _plain_leave_one_out(refitted), limits)[doubted]
+    usual = leave_one_out(refitted) if is_noisy else _plain_leave_one_out(refitted)
+    misses = _worst_misses(again, usual, limits)[doubted]
     return doubted[np.argsort(-misses)][: (misses > 1).sum()]
+
+
+def _outliers(found: Validation, unit: Float[np.ndarray, "n d"]) -> Int[np.ndarray, " suspects"]:
+    """The runs that stand far out among many held-out errors, worst first."""
+    # Wrong runs have widened the error bars, but they cannot move a quantile.
+    (usual,) = gaps.quantiles(abs(found.misses), [_SOUND_SHARE]) / _SOUND_MISS
+    misses = _worst_misses(found, found, _WRONG_MISS * np.where(usual > 0, usual, 1.0))
+    limit = max(1, _ECHO_SIZE * misses.max())
+    suspects: list[int] = []
+    while misses.max() > limit and len(suspects) < _MOST_DOUBTED:
+        suspects.append(int(misses.argmax()))
+        distance = np.linalg.norm(unit - unit[suspects[-1]], axis=1)
+        misses[distance <= np.quantile(distance, _ECHO_REACH)] = 0
+    return np.array(suspects, dtype=int)
 
 
 def _plain_leave_one_out(emulator: Emulator) -> Validation:
@@ -273,56 +296,32 @@ def _worst_misses(found: Validation, usual: Validation, limit: Any) -> Float[np.
 
     An output counts only if its error exceeds the worst error of the median run in `usual`.
     """
-    errors, misses, typical = (
-        abs(a).reshape(len(a), -1) for a in (found.error, found.misses / limit, usual.error)
-    )
-    return np.where(errors > np.median(typical.max(1)), np.nan_to_num(misses), 0).max(1)
+    typical = gaps.quantiles(gaps.largest(flat(usual.own_error), 1), [0.5])
+    counts = flat(abs(found.error)) > typical  # never where a value is missing
+    return np.where(counts, np.nan_to_num(flat(abs(found.misses) / limit)), 0).max(1)
 
 
 def _mean_and_std(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(prediction.mean, float), np.asarray(prediction.std, float)
 
 
-def _of_new_fit(method: str, emulator: Emulator, mean: np.ndarray, std: np.ndarray) -> Validation:
-    """Score another fit's predictions of the training runs. The runs' noise widens `std`."""
-    if (noise := emulator.training_runs.noise) is not None:
-        std = np.hypot(std, noise * mean if emulator.transform == "log" else noise)
-    return _on_runs(method, emulator, mean, std)
+def _with_noise(method: str, emulator: Emulator, mean: np.ndarray, std: np.ndarray) -> Validation:
+    """Score predictions of the training runs, whose error bars `std` lack the runs' noise."""
+    noise = emulator.training_runs.noise
+    if noise is not None and emulator.is_logarithmic:
+        noise = noise * mean
+    return _on_runs(method, emulator, mean, std, noise)
 
 
-def _on_runs(method: str, emulator: Emulator, mean: np.ndarray, std: np.ndarray) -> Validation:
+def _on_runs(
+    method: str, emulator: Emulator, mean: np.ndarray, std: np.ndarray, noise: Any = None
+) -> Validation:
     """A validation on the training runs."""
     y = emulator.y
-    return _compare(method, emulator.theta, y, mean, std, y, emulator.transform == "log")
+    known = _training_outputs(emulator, y)
+    found = compare(method, emulator.theta, y, mean, std, known, emulator.is_logarithmic, noise)
+    return _labelled(found, emulator, given_rows(emulator))
 
 
-def _compare(
-    method: str,
-    theta: np.ndarray,
-    truth: np.ndarray,
-    mean: np.ndarray,
-    bars: np.ndarray,
-    known: np.ndarray,
-    log: bool,
-    noise: Any = 0.0,
-) -> Validation:
-    """Score the predictions `mean`, with error bars `bars`, against `truth`.
-
-    The spread of the `known` runs sets the scale of errors that are not relative. `log` says that
-    the model's errors are normal in the logarithm. `noise` is the standard deviation of `truth`.
-    """
-    std = np.hypot(bars, noise)
-    spread = known.std(axis=0)
-    largest = abs(known).max(axis=0)
-    varies = (spread > _CONSTANT * largest) | (len(known) == 1)
-    clear_of_zero = (np.sign(known[0]) * known).min(axis=0) > _CLEAR_OF_ZERO * largest
-    relative = log or bool(clear_of_zero.all() and truth.all())
-    # A constant output has no spread, so its errors are measured against its size, or 1.
-    size = truth if relative else np.where(spread * varies > 0, spread, abs(known[0]).clip(1))
-    error = (mean - truth) / size
-    difference = mean * np.log(mean / truth) if log else mean - truth
-    misses = np.divide(difference, std, out=np.full_like(mean, np.nan), where=varies & (std > 0))
-    variation = np.mean((spread / abs(known.mean(axis=0) if relative else size)) ** 2)
-    unexplained = np.sqrt(np.mean(error**2) / variation) if (spread * varies).any() else 0.0
-    rms_bar = float(np.sqrt(np.mean((bars / size) ** 2)))
-    return Validation(method, theta, error, misses, relative, float(unexplained), rms_bar)
+def _labelled(found: Validation, model: Model, rows: np.ndarray) -> Validation:
+    return dataclasses.replace(found, rows=rows, x=model.x, output_names=model.output_names)

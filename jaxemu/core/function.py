@@ -91,6 +91,8 @@ class Plain:
     own_predict: Callable[[Any], Prediction] | None = None
 
     is_logarithmic = False
+    x = None
+    output_names = None
     shape = None  # unlike a Model's, it is not known until the function is called
 
     def __call__(self, params: Parameters) -> Any:

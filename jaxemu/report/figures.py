@@ -1,9 +1,8 @@
-"""The figures of a report. Each function returns a Matplotlib figure.
+"""The figures of a model and its runs. Each function returns a Matplotlib figure.
 
 Figure numbers are those of Heitmann et al. (2009), whose plots these repeat for any emulator.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,18 +10,30 @@ import numpy as np
 from jaxtyping import ArrayLike
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from scipy.special import erf
 
-from jaxemu.analysis import SobolIndices, Validation, sweeps
+from jaxemu.analysis import SobolIndices, Sweeps, gaps, sweeps
 from jaxemu.core.function import as_model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.gp.process import spans
-from jaxemu.report.canvas import BLUE, GREY, ORANGE, Layout, grid, plain, shades
+from jaxemu.gp.uncertainty import chosen_runs
+from jaxemu.report.canvas import (
+    BLUE,
+    ORANGE,
+    curve_panels,
+    grid,
+    label_x,
+    output_rows,
+    plain,
+    shades,
+    wrapped,
+)
+from jaxemu.report.layout import Curve, Layout
 
 _NAMED_LINES = 10  # parameters in a plot of Sobol indices
 MOST_PARAMETERS = 12  # that get panels
-_MOST_CURVES = 200  # training runs that are drawn
+MOST_CURVES = 200  # training runs that are drawn as curves
+MOST_DOTS = 1000  # and as points of the design
 _WEIGHT_STEPS = 16  # along each parameter in a plot of the weights
 
 
@@ -32,8 +43,12 @@ def plot_design(
     """Figure 6: the design in every pair of parameters, with any `derived` ones in orange."""
     own = list(zip(space.names, np.asarray(space.stack(theta)).T, strict=True))[:MOST_PARAMETERS]
     columns: list[tuple[str, Any]] = own + list((derived or {}).items())
+    runs = len(own[0][1])
     if len(columns) == 1:
-        columns.append(("run", np.arange(len(own[0][1]))))
+        columns.append(("run", np.arange(runs)))
+    drawn = chosen_runs(runs, MOST_DOTS)
+    columns = [(name, np.asarray(values)[drawn]) for name, values in columns]
+    dot = 4 if runs <= MOST_CURVES else 1.5
     side = len(columns) - 1
     size = min(2.2, 10 / side)
     figure, axes = grid(side, side, size, size, sharex="col", sharey="row")
@@ -43,7 +58,7 @@ def plot_design(
             continue
         (x_name, x) = columns[column]
         (y_name, y) = columns[row + 1]
-        panel.plot(x, y, ".", markersize=4, color=BLUE if row + 1 < len(own) else ORANGE)
+        panel.plot(x, y, ".", markersize=dot, color=BLUE if row + 1 < len(own) else ORANGE)
         _scale_like(space, panel, x=x_name, y=y_name)
         for axis in (panel.xaxis, panel.yaxis):
             few = {"numticks": 4} if axis.get_scale() == "log" else {"nbins": 3}
@@ -54,58 +69,104 @@ def plot_design(
 
 
 def plot_runs(emulator: Emulator, layout: Layout | None = None) -> Figure:
-    """Figure 7: the outputs of the training runs."""
-    layout = layout or Layout.by_index(emulator.shape)
-    y = emulator(emulator.theta) if emulator.runs is None else emulator.y
-    curves = layout.curves(y)[:_MOST_CURVES] * layout.y_factor
-    figure, panels = layout.panels(plain(layout.y_label), sharey=emulator.transform == "log")
-    for i, panel in panels.items():
-        panel.plot(layout.x, curves[:, i].T, color=BLUE, alpha=0.4, linewidth=0.7, **layout.style)
+    """Figure 7: the outputs of the training runs. An output that stands alone gets a histogram."""
+    layout = layout or Layout.of(emulator)
+    rows = chosen_runs(len(emulator.theta), MOST_DOTS if layout.is_apart else MOST_CURVES)
+    y = emulator(emulator.theta[rows]) if emulator.runs is None else emulator.y[rows]
+    factor = np.broadcast_to(layout.y_factor, (len(layout.slices), len(layout.x)))[None]
+    if layout.is_apart:
+        figure, axes = wrapped(len(layout.curves), height=2.1)
+        for curve, panel in zip(layout.curves, axes, strict=True):
+            _histogram(panel, curve.of(y) * curve.of(factor), emulator.is_logarithmic)
+            panel.set_title(plain(curve.title or layout.y_label), fontsize=10)
+            panel.set_ylabel("runs" if panel.get_subplotspec().is_first_col() else "")
+        return figure
+    # Only slices of one named quantity are sure to have the same units.
+    same_units = emulator.is_logarithmic and layout.y_label != "output" and not layout.breaks
+    figure, panels = curve_panels(layout, plain(layout.y_label), sharey=same_units)
+    for curve, panel in panels:
+        values = curve.of(y) * curve.of(factor)
+        # A value between two gaps is on no line, so it needs a marker.
+        style = curve.style or ({"marker": ".", "markersize": 1} if np.isnan(values).any() else {})
+        panel.plot(curve.x, values.T, color=BLUE, alpha=0.4, linewidth=0.7, **style)
         panel.set_yscale(emulator.transform or "linear")
     return figure
 
 
+def _histogram(panel: Any, values: np.ndarray, log: bool) -> None:
+    values = values[~np.isnan(values)]
+    log = log and len(values) > 0 and values.max() > 30 * values.min()
+    scaled = np.log(values) if log else values
+    # An output that varies only by rounding has no room for several bins.
+    centre = scaled[0] if len(scaled) else 0.0
+    is_constant = np.allclose(scaled, centre, rtol=1e-12, atol=0)
+    bins = centre + (abs(centre) or 1) * np.array([-0.05, 0.05]) if is_constant else 12
+    counts, edges = np.histogram(scaled, bins)
+    panel.stairs(counts, np.exp(edges) if log else edges, fill=True, color=BLUE, alpha=0.6)
+    panel.yaxis.get_major_locator().set_params(integer=True, nbins=3)
+    if log:
+        panel.set_xscale("log")
+        panel.minorticks_off()
+
+
 def plot_basis(emulator: Emulator, layout: Layout | None = None, components: int = 5) -> Figure:
-    """Figure 8: the mean and the leading components. With a baseline, of the difference from it."""
-    layout = layout or Layout.by_index(emulator.shape)
+    """Figure 8: the mean and the leading components. With a baseline, of the difference from it.
+
+    Outputs that may differ in their units are divided by their spread, and have no mean drawn.
+    """
+    layout = layout or Layout.of(emulator)
     basis = emulator.layers[0].basis
-    parts = layout.curves(np.vstack([basis.mean, basis.vectors[:components]]))
-    columns = min(3, len(parts))
-    figure, axes = grid(math.ceil(len(parts) / columns), columns, height=2.3)
-    layout.label_x(axes)
-    for number, (panel, part) in enumerate(zip(axes.flat, parts, strict=False)):
-        for i, colour in zip(layout.shown, shades(len(layout.shown)), strict=True):
-            label = plain(layout.slices[i])
-            panel.plot(layout.x, part[i], color=colour, label=label, **layout.style)
-        panel.set_title(f"component {number}" if number else "mean")
-    for panel in axes.flat[len(parts) :]:
-        panel.remove()
-    if len(layout.slices) > 1:
-        axes[0, 0].legend(frameon=False, fontsize=8)
+    curves = layout.curves
+    parts = np.asarray(basis.vectors[:components])
+    titles = [f"component {number + 1}" for number in range(len(parts))]
+    if in_own_units(emulator, layout):
+        parts = np.vstack([basis.mean, parts])
+        titles.insert(0, "mean")
+    elif not emulator.is_logarithmic:
+        spread = np.hypot.reduce(np.asarray(basis.vectors))
+        parts = parts / np.where(spread > 0, spread, 1)
+    if emulator.empty is not None:
+        parts = np.where(emulator.empty, np.nan, parts)
+    if layout.is_apart:
+        shown = np.hstack([curve.of(parts) for curve in curves]).T
+        reach = float(gaps.largest(abs(shown), None)) or 1.0
+        return _heat_map(curves, shown, titles, "RdBu_r", (-reach, reach))
+    figure, axes = wrapped(len(parts), height=2.3)
+    for number, (panel, title) in enumerate(zip(axes, titles, strict=True)):
+        for curve, colour in zip(curves, shades(len(curves)), strict=True):
+            values = curve.of(parts)[number]
+            panel.plot(curve.x, values, color=colour, label=plain(curve.title), **curve.style)
+        panel.set_title(title)
+        label_x(layout, panel, named=panel.get_subplotspec().is_last_row())
+    if len(curves) > 1:
+        axes[0].legend(frameon=False, fontsize=8)
     return figure
 
 
-def plot_errors(validation: Validation, layout: Layout | None = None) -> Figure:
-    """Figure 9: the middle 50% and 90% of the errors, and their extremes."""
-    layout = layout or Layout.by_index(validation.error.shape[1:])
-    levels = np.quantile(100 * layout.curves(validation.error), [0, 0.05, 0.25, 0.75, 0.95, 1], 0)
-    width = 10 if layout.style else 0  # a few outputs get bars, and many get a band
-    figure, panels = layout.panels(error_label(validation))
-    for i, panel in panels.items():
-        draw = panel.vlines if layout.style else panel.fill_between
-        for band, alpha, label in ((1, 0.25, "middle 90%"), (2, 0.6, "middle 50%")):
-            low, high = levels[[band, -1 - band], i]
-            draw(layout.x, low, high, color=BLUE, linewidth=width, alpha=alpha, label=label)
-        extremes = panel.plot(layout.x, levels[[0, -1], i].T, ":", color=GREY, **layout.style)
-        extremes[0].set_label("extremes")
-        panel.axhline(0, color="black", linewidth=0.5)
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+def in_own_units(emulator: Emulator, layout: Layout) -> bool:
+    """Whether `plot_basis` can draw all the outputs on one axis as they are."""
+    if layout.is_apart or layout.breaks:
+        return False
+    return emulator.is_logarithmic or len(layout.slices) == 1
+
+
+def _heat_map(
+    curves: Sequence[Curve],
+    values: np.ndarray,
+    columns: Sequence[str],
+    colours: str,
+    limits: tuple[float, float],
+) -> Figure:
+    """A number without units for each output that stands alone, in each of the `columns`."""
+    figure, (panel,) = output_rows(curves)
+    figure.set_figheight(figure.get_figheight() + 0.5)
+    image = panel.imshow(values, cmap=colours, clim=limits, aspect="auto", interpolation="nearest")
+    panel.set_xticks(range(len(columns)), [plain(name, 16) for name in columns])
+    panel.tick_params(axis="x", labelrotation=45)
+    for label in panel.get_xticklabels():
+        label.set(horizontalalignment="right", rotation_mode="anchor")
+    figure.colorbar(image, ticks=MaxNLocator(4)).ax.tick_params(labelsize=8)
     return figure
-
-
-def error_label(validation: Validation) -> str:
-    """The axis label for a validation's errors."""
-    return "error [%]" if validation.relative else "error [% of the spread]"
 
 
 def plot_sweeps(
@@ -115,30 +176,68 @@ def plot_sweeps(
 
     `log` shows the change in its logarithm, which is the default under a log transform.
     """
+    own = as_model(model)
     found = sweeps(model, space)
-    space = space or model.space
-    layout = layout or Layout.by_index(found.at_centre.shape)
-    log = as_model(model).is_logarithmic if log is None else log
+    if layout is None:
+        values = np.concatenate(found.outputs)
+        layout = Layout.of_outputs(values, own.x, own.output_names)
+    log = own.is_logarithmic if log is None else log
+    return draw_sweeps(found, space or own.space, layout, layout.curves, log)
+
+
+def draw_sweeps(
+    found: Sweeps, space: Space, layout: Layout, curves: Sequence[Curve], log: bool
+) -> Figure:
+    """`plot_sweeps`, with a row for each of the `curves`."""
     changes = np.log(found.outputs / found.at_centre) if log else found.outputs - found.at_centre
     names = space.names[:MOST_PARAMETERS]
+    change = f"change{' in ln' if log else ''}"
+    if layout.is_apart and len(curves) > 1:
+        return _sweeps_apart(changes, names, curves, change)
     width = min(3.4, 12 / len(names))
-    single = len(layout.x) == 1  # one number is drawn against the parameter itself
-    share = {"sharex": "col" if single else True, "sharey": "row"}
-    figure, axes = grid(len(layout.shown), len(names), width, 2.1, **share)
+    share = {"sharex": "col" if layout.is_apart else "row", "sharey": "row"}
+    figure, axes = grid(len(curves), len(names), width, 2.1, **share)
     for (row, column), panel in np.ndenumerate(axes):
-        curves = layout.curves(changes[column])[:, layout.shown[row]]
-        if single:
-            panel.plot(found.values[column], curves, color=BLUE, **layout.style)
+        curve = curves[row]
+        values = curve.of(changes[column])
+        if layout.is_apart:  # one number is drawn against the parameter itself
+            panel.plot(found.values[column], values, color=BLUE, **curve.style)
             _scale_like(space, panel, x=names[column])
         else:
-            panel.set_prop_cycle(color=shades(len(curves)))
-            panel.plot(layout.x, curves.T, linewidth=1, **layout.style)
-        panel.set_title(plain(names[column]) if row == 0 else "")
-    for panel, i in zip(axes[:, 0], layout.shown, strict=True):
-        panel.set_ylabel(f"{plain(layout.slices[i])}\nchange{' in ln' if log else ''}".strip())
-    if not single:
-        layout.label_x(axes)
+            panel.set_prop_cycle(color=shades(len(values)))
+            panel.plot(curve.x, values.T, linewidth=1, **curve.style)
+            is_last = row == len(curves) - 1
+            label_x(layout, panel, named=is_last)
+            panel.tick_params(labelbottom=is_last or bool(layout.breaks))
+        panel.set_title(plain(names[column], 18) if row == 0 else "")
+    for panel, curve in zip(axes[:, 0], curves, strict=True):
+        panel.set_ylabel(f"{plain(curve.title, 22)}\n{change}".strip())
     return figure
+
+
+def _sweeps_apart(
+    changes: np.ndarray, names: Sequence[str], curves: Sequence[Curve], label: str
+) -> Figure:
+    """A panel for each output, with a line for each parameter."""
+    figure, axes = wrapped(len(curves), height=2.2)
+    steps = np.linspace(0, 1, changes.shape[1])
+    for curve, panel in zip(curves, axes, strict=True):
+        values = np.hstack([curve.of(own) for own in changes[: len(names)]])
+        lines = panel.plot(steps, values)
+        for line in lines[_NAMED_LINES:]:  # the colours repeat
+            line.set_linestyle("--")
+        panel.set_xticks([0, 0.5, 1], ["low", "middle", "high"])
+        panel.set_title(plain(curve.title), fontsize=10)
+        panel.set_ylabel(label if panel.get_subplotspec().is_first_col() else "")
+    _legend_below(figure, lines, names)
+    return figure
+
+
+def _legend_below(figure: Figure, lines: Sequence[Any], names: Sequence[str]) -> None:
+    labels = [plain(name, 16) for name in names]
+    columns = int(figure.get_figwidth() / (0.6 + 0.09 * max(map(len, labels))))  # in inches
+    figure.set_figheight(figure.get_figheight() + 0.25 * -(-len(names) // columns))
+    figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
 def plot_weights(
@@ -209,42 +308,32 @@ def _scale_like(space: Space, panel: Any, **names: str) -> None:
             panel.set(**{f"{axis}scale": "log"})
 
 
-def plot_coverage(validations: Sequence[Validation]) -> Figure:
-    """The share of outputs within each number of error bars, beside that of a normal error."""
-    figure, ((panel,),) = grid(1, 1)
-    sigmas = np.linspace(0, 4, 33)
-    panel.plot(sigmas, 100 * erf(sigmas / 2**0.5), "--", color="black", label="ideal")
-    for validation, colour in zip(validations, (BLUE, ORANGE, GREY), strict=False):
-        covered = [100 * validation.coverage(sigma) for sigma in sigmas]
-        panel.plot(sigmas, covered, color=colour, label=validation.method)
-    panel.set(xlabel="error bars", ylabel="outputs within [%]")
-    panel.legend(frameon=False)
-    return figure
-
-
-def plot_each_run(values: ArrayLike, label: str, suspects: np.ndarray, runs: np.ndarray) -> Figure:
-    """One number for each run, with the rows in `suspects` in orange."""
-    heights = np.asarray(values)
-    figure, ((panel,),) = grid(1, 1)
-    colours = np.where(np.isin(np.arange(len(heights)), suspects), ORANGE, BLUE)
-    panel.vlines(runs, 0, heights, colors=colours, linewidth=min(6, 200 / len(heights) + 0.3))
-    panel.set(xlabel="run", ylabel=label, ylim=(0, None))
-    panel.xaxis.get_major_locator().set_params(integer=True)
-    return figure
-
-
 def plot_sobol(indices: SobolIndices, names: Sequence[str], layout: Layout | None = None) -> Figure:
-    """Total (solid) and first-order (dotted) indices of the parameters that matter most."""
+    """Total (solid) and first-order (dotted) indices of the parameters that matter most.
+
+    Outputs that stand alone get a map of their total indices.
+    """
     layout = layout or Layout.by_index(indices.total.shape[1:])
-    first, total = map(layout.curves, indices)
-    leading = np.argsort(-total.max(axis=(1, 2)))[:_NAMED_LINES]
-    figure, panels = layout.panels("share of the variance")
-    for i, panel in panels.items():
-        lines = panel.plot(layout.x, total[leading, i].T, **layout.style)
-        for line, curve in zip(lines, first[leading, i], strict=True):
-            panel.plot(layout.x, curve, ":", color=line.get_color())
+    return draw_sobol(indices, names, layout, layout.curves)
+
+
+def draw_sobol(
+    indices: SobolIndices, names: Sequence[str], layout: Layout, curves: Sequence[Curve]
+) -> Figure:
+    """`plot_sobol`, for these `curves`."""
+    first, total = indices
+    leading = np.argsort(-gaps.largest(total.reshape(len(total), -1), 1))[:_NAMED_LINES]
+    names = [names[i] for i in leading]
+    if layout.is_apart:
+        shown = np.hstack([curve.of(total[leading]) for curve in curves]).T
+        return _heat_map(curves, shown, names, "Blues", (0, 1))
+    figure, panels = curve_panels(layout, "share of the variance")
+    for curve, (_, panel) in zip(curves, panels, strict=True):
+        lines = panel.plot(curve.x, curve.of(total[leading]).T, **curve.style)
+        for line, alone in zip(lines, curve.of(first[leading]), strict=True):
+            panel.plot(curve.x, alone, ":", color=line.get_color())
         panel.set_ylim(-0.03, 1.03)
-    figure.legend(lines, [plain(names[i]) for i in leading], loc="outside right upper")
+    _legend_below(figure, lines, names)
     return figure
 
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from scipy.special import chdtr
 
 from jaxemu.core.space import Space
 from jaxemu.covariance import CovarianceEmulator, score
 from jaxemu.fitting.determination import why_undetermined
 from jaxemu.gp.hold_outs import NEVER, same_runs
 from jaxemu.report import figures, verdict
-from jaxemu.report.canvas import Layout
-from jaxemu.report.of_emulator import each_run, sensitivity, training_runs
+from jaxemu.report.layout import Layout
+from jaxemu.report.of_emulator import each_run, run_numbers, sensitivity, training_runs
 from jaxemu.report.page import Content, Picture, Section, Table
 from jaxemu.report.verdict import ACCURACY, ERROR_BARS, Finding, percent
 
@@ -21,7 +22,8 @@ _CHI2_TOLERANCE = 0.05
 _CHI2_SIGMAS = 3
 # A design point looks wrong if its chi-squared strays from the median by so many sigma,
 _WRONG_SIGMAS = 6
-_POINT_SCATTER = 0.1  # where sigma includes this fractional error of the model at one point;
+_POINT_SCATTER = 0.1  # where sigma includes this fractional error of the model at one point,
+_BY_CHANCE = 1e-3  # unless some point would stray as far by chance more often than this;
 _WRONG_KL = 1000  # or if its KL is this many times the median, so its errors about 30 times,
 _HARMLESS_KL = 0.01  # and is above this many nats.
 
@@ -58,7 +60,8 @@ def describe(
         scores += _score_rows(tested, ", test set")
     elif reason := _why_unchecked(space, model.theta):
         findings = verdict.undetermined(f"{reason} At the design points: {findings[0].answer}")
-    wrong, errors = each_run(space, model.theta, model.info, by_point, label, suspects)
+    numbers = run_numbers(model.info, np.arange(len(model.theta)))
+    wrong, errors = each_run(space, model.theta, model.info, numbers, by_point, label, suspects)
     findings += [verdict.chains(model.info.get("diagnostics")), wrong]
 
     def sigma(theta: np.ndarray) -> np.ndarray:
@@ -120,7 +123,10 @@ def _from_realizations(model: CovarianceEmulator) -> _Judgement:
         detail += f" The mocks share seeds, which leaves {freedom} degrees of freedom."
     bars = Finding(ERROR_BARS, "good" if holds else "warning", "Yes." if holds else "No.", detail)
     scatter = np.hypot(np.sqrt(2 / (model.bins * counts)), _POINT_SCATTER)
-    suspects = np.flatnonzero(abs(np.log(chi2 / np.nanmedian(chi2))) > _WRONG_SIGMAS * scatter)
+    strays = abs(np.log(chi2 / np.nanmedian(chi2))) > _WRONG_SIGMAS * scatter
+    # With one mock of a few bins, a chi-squared near zero is not rare.
+    lower = chdtr(model.bins * counts, model.bins * counts * chi2 / mean)
+    suspects = np.flatnonzero(strays & (np.minimum(lower, 1 - lower) * len(chi2) < _BY_CHANCE))
     return [found, bars], chi2, "chi-squared for each bin", suspects
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jaxemu.report.verdict import Finding
 
 _DPI = 120
 _SHOWN_DPI = 90  # CSS pixels for each inch of a figure
+_LONGEST_RECORD = 2000  # characters of one entry of the model's record
 
 
 class Picture(NamedTuple):
@@ -26,12 +28,15 @@ class Picture(NamedTuple):
 class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
+    folded: str = ""  # if given, only this line shows until it is clicked
 
 
 class Section(NamedTuple):
     title: str
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
+    text: str = ""
+    cards: Sequence[Any] = ()  # smaller Sections, which follow this one's own content
 
 
 class Content(NamedTuple):
@@ -48,11 +53,15 @@ def render(title: str, content: Content, info: Mapping[str, Any]) -> str:
     environment.filters["png"] = _png
     environment.filters["width"] = lambda figure: round(_SHOWN_DPI * figure.get_figwidth())
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
-    record = {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for key, value in info.items()
-    }
+    record = {key: _entry(value) for key, value in info.items()}
     return environment.from_string(template).render(title=title, record=record, **content._asdict())
+
+
+def _entry(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) <= _LONGEST_RECORD:
+        return text
+    return f"{text[:_LONGEST_RECORD]}… (the model's info has the rest)"
 
 
 def ranges_table(space: Space) -> Table:
@@ -68,5 +77,8 @@ def _png(figure: Figure) -> str:
     image = io.BytesIO()
     figure.set_dpi(_DPI)
     # `savefig` would draw the figure twice: once for the layout, and once for the file.
-    FigureCanvasAgg(figure).print_png(image, metadata={"Software": None})
+    with warnings.catch_warnings():
+        # A name may be in a script that the figures' font lacks. The tables show it whole.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        FigureCanvasAgg(figure).print_png(image, metadata={"Software": None})
     return base64.b64encode(image.getvalue()).decode()

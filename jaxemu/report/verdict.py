@@ -1,10 +1,10 @@
 """The four plain answers that open a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import bdtr, erf, ndtri
 
 from jaxemu.analysis import Expectation, Validation
 from jaxemu.numerics.nuts import REPORT_R_HAT
@@ -25,7 +25,8 @@ _WIDE_BARS = 0.5  # and errors this many times the bars leave room to spare
 _POOR = 0.3  # an rms error above this share of the outputs' own spread gets a warning
 _FAR = 3.0  # held-out runs are not typical if the domain's error bars are this many times theirs
 _FEWEST_TO_CHECK = 10  # runs, for leave-one-out to say anything about the error bars
-_LISTED = 8  # runs that an answer names
+_BY_CHANCE = 0.01  # how often sound error bars may seem to fail for one of the outputs
+_LISTED = 8  # runs or outputs that an answer names
 
 
 class Finding(NamedTuple):
@@ -36,6 +37,9 @@ class Finding(NamedTuple):
     answer: str
     detail: str = ""
 
+    def adding(self, sentence: str) -> "Finding":
+        return self._replace(detail=f"{self.detail} {sentence}")
+
     def __str__(self) -> str:
         return f"{self.question} {self.answer} {self.detail}".strip()
 
@@ -44,8 +48,23 @@ RUNS_NOT_KEPT = Finding(RUNS, "neutral", "The model does not keep its training r
 
 
 def percent(fraction: float) -> str:
-    """Two significant figures."""
+    """Two significant figures. A score that does not exist is a dash."""
+    if np.isnan(fraction):
+        return "-"
+    if 0 < abs(fraction) < 1e-7 or abs(fraction) > 1e4:
+        return f"{100 * fraction:.1e}%"
     return np.format_float_positional(100 * fraction, 2, fractional=False, trim="-") + "%"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(items: Sequence[Any], name: Callable[[Any], str] = str) -> str:
+    """The first few `items`, and how many more there are."""
+    names = [name(item) for item in items[:_LISTED]]
+    more = f" and {len(items) - _LISTED:,} more" if len(items) > _LISTED else ""
+    return ("; " if any(" " in own for own in names) else ", ").join(names) + more
 
 
 def accuracy(validation: Validation, expected: Expectation | None = None) -> Finding:
@@ -58,12 +77,19 @@ def accuracy(validation: Validation, expected: Expectation | None = None) -> Fin
     dropped = f", after leaving out {validation.dropped} training runs" * bool(validation.dropped)
     detail = (
         f"90% of the errors are below {percent(most)} and the worst is {percent(validation.worst)} "
-        f"({validation.method}, {len(validation.theta)} runs{dropped})."
+        f"({validation.method}, {validation.extent}{dropped})."
     )
+    if validation.unpredicted:
+        detail += f" The model has no prediction for {validation.unpredicted:,} of their values."
+    is_noisy = validation.net_error is not None
+    if is_noisy:
+        detail = f"With the runs' declared noise the rms is {percent(validation.rms)}; {detail}"
     typical = _is_typical(validation, expected)
     if expected is None or (validation.method == "test set" and typical):
-        return _accuracy(validation.rms, validation.relative, validation.unexplained, detail)
-    detail = f"On held-out runs the rms is {percent(validation.rms)}; {detail}"
+        detail = "That is the model's own error. " * is_noisy + detail
+        return _accuracy(validation.net_rms, validation.relative, validation.unexplained, detail)
+    rms = percent(validation.net_rms)
+    detail = f"On held-out runs the rms is {rms}{'.' if is_noisy else ';'} {detail}"
     finding = expected_accuracy(expected, detail)
     if typical:
         return finding
@@ -114,12 +140,24 @@ def _accuracy(rms: float, relative: bool, unexplained: float, detail: str) -> Fi
     return Finding(ACCURACY, "warning" if poor else "neutral", f"{percent(rms)} rms{unit}.", detail)
 
 
-def error_bars(validation: Validation, expected: Expectation | None = None) -> Finding:
-    """Whether the error bars cover the held-out errors, and whether those runs can tell."""
+def error_bars(
+    validation: Validation,
+    expected: Expectation | None = None,
+    name: Callable[[int], str] | None = None,
+) -> Finding:
+    """Whether the error bars cover the held-out errors, and whether those runs can tell.
+
+    `name` gives the name of a flat output.
+    """
     detail = _coverage(validation.coverage(1), validation.coverage(2), validation.method)
     finding = bars_by_factor(validation.bar_factor, detail)
     if finding.status == "warning":
         return finding
+    if failing := _undercovered(validation):
+        names = listed(failing, name or validation.by_output.names.__getitem__)
+        lowest = validation.by_output.within_2_sigma[failing[0]]
+        own = f"Two error bars cover as little as {lowest:.0%} of {names}. Over all, {detail}"
+        return Finding(ERROR_BARS, "warning", f"Not for {counted(len(failing), 'output')}.", own)
     if not _is_typical(validation, expected):
         far = "Much of the domain is far from the held-out runs, so give a test set that fills it."
         return unknown(ERROR_BARS, f"{far} {detail}")
@@ -129,6 +167,17 @@ def error_bars(validation: Validation, expected: Expectation | None = None) -> F
         return unknown(ERROR_BARS, "So few runs cannot check one another. Give a test set.")
     sterner = " The bars were scaled to these errors, so folds or a test set are a sterner check."
     return Finding(ERROR_BARS, "good", "Yes.", detail + sterner)
+
+
+def _undercovered(validation: Validation) -> list[int]:
+    """The outputs whose own error bars are surely too narrow, the worst first."""
+    scores = validation.by_output
+    (checked,) = np.nonzero(~np.isnan(scores.within_2_sigma))
+    checked = checked[np.argsort(scores.within_2_sigma[checked], kind="stable")]
+    count = scores.count[checked]
+    least = erf(2 / _NARROW_BARS / 2**0.5)
+    chance = bdtr(np.round(count * scores.within_2_sigma[checked]), count, least)
+    return checked[chance * len(checked) < _BY_CHANCE].tolist()
 
 
 def if_tests_are_noisy(noisy: Validation) -> Finding:
@@ -175,7 +224,7 @@ def wrong_runs(suspects: Sequence[int], left_out: Sequence[int], checked: int) -
     """Name the `suspects` among the `checked` runs, and the runs `left_out` of the fit."""
     absent = f" Failed or unfinished, and so not fitted: {_runs(left_out)}." if left_out else ""
     if not len(suspects):
-        detail = f"None of the {checked} stands out from the others."
+        detail = f"None of the {checked:,} stands out from the others."
         return Finding(RUNS, "good", "No.", detail + absent)
     advice = "The other runs predict something else there. Check the simulation and its parameters."
     return Finding(RUNS, "warning", f"Yes: {_runs(suspects)}.", advice + absent)
@@ -187,5 +236,4 @@ def unknown(question: str, reason: str) -> Finding:
 
 
 def _runs(numbers: Sequence[int]) -> str:
-    more = f" and {len(numbers) - _LISTED} more" if len(numbers) > _LISTED else ""
-    return f"run{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_LISTED]))}{more}"
+    return f"run{'s' * (len(numbers) > 1)} {listed(numbers)}"

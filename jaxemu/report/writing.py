@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxemu import analysis
+from jaxemu.analysis import gaps
 from jaxemu.core.atomic import atomic_write
 from jaxemu.core.model import Fitted, require_engine, require_model
 from jaxemu.cosmo.background import last_scattering_distance
@@ -16,7 +17,7 @@ from jaxemu.cosmo.power.spectrum import PowerSpectrum
 from jaxemu.covariance import CovarianceEmulator
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.report import of_covariance, of_emulator
-from jaxemu.report.canvas import Layout
+from jaxemu.report.layout import Layout
 from jaxemu.report.of_emulator import Tested
 from jaxemu.report.page import Content, render
 from jaxemu.report.verdict import Finding
@@ -57,7 +58,7 @@ def write_report(
             (theta, k, z, power), in the units of its training data.
         test_noise: The standard deviations of the test runs' outputs, given as `noise` is to `fit`.
         folds: Also validate by this many new fits; see `analysis.k_fold`.
-        layout: How to draw the outputs; by default against their index, or against k.
+        layout: How to draw the outputs; by default as `Layout.of` finds, or against k.
     """
     if test_noise is not None and test is None:
         raise ValueError("test_noise describes the test runs, but there are none.")
@@ -87,9 +88,12 @@ def _tested(
     validation = analysis.on_test_set(model, theta, y, noise)
     if noise is not None or fitted is None or fitted.runs is None or fitted.runs.noise is None:
         return Tested(validation, layout)
-    usual = np.median(fitted.runs.noise, axis=0)
-    usual = usual if usual.shape == model.shape else np.median(usual)
-    usual = usual * (np.asarray(y) if fitted.transform == "log" else np.ones(np.shape(y)))
+    (usual,) = gaps.quantiles(np.where(np.isnan(fitted.y), np.nan, fitted.runs.noise), [0.5])
+    usual = usual if usual.shape == model.shape else np.nanmedian(usual)
+    # The scored runs are in the model's order, with NaN for whatever was missing.
+    theta = validation.theta
+    y = validation.truth
+    usual = np.nan_to_num(usual) * (y if fitted.transform == "log" else np.ones(np.shape(y)))
     return Tested(validation, layout, analysis.on_test_set(model, theta, y, usual))
 
 
@@ -98,7 +102,7 @@ def _describe(given: Any, layout: Layout | None, request: _Request) -> Content:
     """The content of the report. A kind of model that needs another layout registers below."""
     model = require_model(given)
     request.require_test_of(2)
-    layout = layout or Layout.by_index(model.shape)
+    layout = layout or Layout.of(model)
     tested = []
     if request.test is not None:
         theta, y = request.test
@@ -148,7 +152,7 @@ def _of_engine(
 
 
 def _require_fit(layout: Layout, shape: tuple[int, ...]) -> None:
-    if len(layout.x) * len(layout.slices) != np.prod(shape):
+    if layout.size != np.prod(shape) or len(layout.names or range(layout.size)) != layout.size:
         raise ValueError(f"The layout does not fit outputs of shape {shape}.")
 
 

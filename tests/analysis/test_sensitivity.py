@@ -63,3 +63,15 @@ def test_derivatives_match_the_closed_form():
     np.testing.assert_allclose(logarithmic, [[1, 2], [1.5, 1.5]], 1e-6)
     with pytest.raises(ValueError, match="Space"):
         analysis.derivatives(powers)
+
+
+def test_an_empty_output_affects_no_other():
+    def outputs(theta):
+        return jnp.where(jnp.array([False, True]), jnp.nan, theta[:, :1] + 2 * theta[:, 1:2])
+
+    expected = [[0.2, np.nan], [0.8, np.nan], [0, np.nan]]
+    np.testing.assert_allclose(analysis.sobol_indices(outputs, CUBE).total, expected, atol=0.01)
+    slopes = analysis.derivatives(outputs, CUBE)
+    np.testing.assert_allclose(slopes, [[1, np.nan], [2, np.nan], [0, np.nan]])
+    with pytest.raises(ValueError, match="finite"):
+        analysis.sobol_indices(lambda theta: np.where(theta > 3, np.nan, theta), CUBE)

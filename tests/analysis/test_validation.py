@@ -1,9 +1,13 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from scipy.stats import norm
 
 import jaxemu
 from jaxemu import analysis, design
+from jaxemu.analysis import gaps, validation
+from jaxemu.analysis.scores import compare
 
 SPACE = jaxemu.Space({"a": (1, 2), "b": (0, 1)})
 THETA = design.generate(SPACE, 24, kind="sobol")
@@ -22,7 +26,7 @@ def fit(y, transform="log", **options):
 
 @pytest.fixture(scope="module")
 def emulator():
-    return fit(simulate(THETA))
+    return fit(simulate(THETA), x=np.linspace(0, 1, 12))
 
 
 def test_a_test_set_is_scored_by_its_relative_errors(emulator):
@@ -51,8 +55,9 @@ def test_coverage_of_errors_drawn_from_the_error_bars(emulator):
 def test_known_noise_of_each_test_run_widens_that_runs_error_bars(emulator):
     noise = np.arange(24.0)
     quiet, noisy = (analysis.on_test_set(emulator, TEST, simulate(TEST), n) for n in (0, noise))
-    std = np.asarray(emulator.predict(TEST).std)
-    expected = quiet.misses * std / np.hypot(std, noise[:, None])
+    prediction = emulator.predict(TEST)
+    std = np.asarray(prediction.std / prediction.mean)
+    expected = quiet.misses * std / np.hypot(std, noise[:, None] / simulate(TEST))
     np.testing.assert_allclose(noisy.misses, expected, rtol=1e-5)
 
 
@@ -152,3 +157,87 @@ def test_bad_input_is_named(emulator):
         analysis.k_fold(emulator, 25)
     with pytest.raises(ValueError, match="training outputs"):
         analysis.leave_one_out(emulator.without_runs())
+
+
+def test_statistics_with_gaps_are_numpys():
+    rng = np.random.default_rng(0)
+    values = np.where(rng.random((9, 4, 3)) < 0.3, np.nan, rng.normal(size=(9, 4, 3)))
+    levels = [0, 0.3, 1]
+    np.testing.assert_allclose(gaps.quantiles(values, levels), np.nanquantile(values, levels, 0))
+    np.testing.assert_allclose(gaps.spread(values), np.nanstd(values, 0))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_missing_test_values_and_empty_outputs_are_counted_and_not_scored(emulator):
+    absent = np.random.default_rng(0).random((24, 12)) < 0.2
+    absent[3] = absent[:, 4] = True
+    model = dataclasses.replace(emulator, empty=np.arange(12) == 9)
+    whole = analysis.on_test_set(emulator, TEST, simulate(TEST))
+    unscored = absent | model.empty
+    errors, misses = (np.ma.array(own, mask=unscored) for own in (whole.error, whole.misses))
+    masked = np.ma.array(np.where(absent, -99, simulate(TEST)), mask=absent)
+    for y in (masked, masked.filled(np.nan)):
+        found = analysis.on_test_set(model, TEST, y, np.where(absent, np.nan, 0))
+        assert (found.count, found.missing) == (errors.count(), absent.sum())
+        assert found.unpredicted == (~absent[:, 9]).sum()
+        assert found.rms == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-3)
+        assert found.coverage(1) == pytest.approx(np.mean(abs(misses) <= 1))
+        assert np.isfinite([*found.summary().values(), found.unexplained, found.bars]).all()
+    assert f"{errors.count()} of the 288 values" in repr(found)
+
+    scores = found.by_output
+    np.testing.assert_array_equal(scores.count, errors.count(0))
+    np.testing.assert_allclose(scores.worst, abs(errors).max(0).filled(np.nan), rtol=1e-2)
+    np.testing.assert_allclose(scores.within_2_sigma, (abs(misses) <= 2).mean(0).filled(np.nan))
+    assert scores.ranking.tolist() == np.ma.argsort(-(errors**2).mean(0))[:10].tolist()
+    assert scores["output[11] at x = 1"] == scores[11]
+    assert str(scores).splitlines()[1].startswith(scores.names[scores.ranking[0]])
+    assert 0 < analysis.over_domain(model).rms < 0.1
+    with pytest.raises(ValueError, match="nothing to score"):
+        analysis.on_test_set(emulator, TEST, np.full((24, 12), np.nan))
+
+
+def test_named_test_columns_are_matched_by_name(emulator):
+    model = dataclasses.replace(emulator, output_names=tuple("abcdefghijkl"))
+    columns = dict(reversed(list(zip(model.output_names, simulate(TEST).T, strict=True))))
+    found = analysis.on_test_set(model, TEST, columns)
+    expected = analysis.on_test_set(emulator, TEST, simulate(TEST))
+    assert found.by_output["b"] == pytest.approx(expected.by_output[1], rel=1e-3)
+    del columns["c"]
+    with pytest.raises(ValueError, match="no output named 'c'"):
+        analysis.on_test_set(model, TEST, columns)
+
+
+def test_declared_noise_is_not_blamed_on_the_model_and_hides_no_fault_of_it():
+    rng = np.random.default_rng(0)
+    # Clean; drowned in noise; noisy with bars 100 times too small; with one worthless value
+    error = np.array([0.01, 0.001, 0.1, 0.01])
+    bars = np.tile([0.01, 0.001, 0.001, 0.01], (200, 1))
+    noise = np.tile([0, 0.2, 0.1, 0], (200, 1))
+    noise[0, 3] = 1e9
+    exact = rng.normal(size=(200, 4))
+    exact /= exact.std(0)
+    truth = exact + noise * rng.normal(size=exact.shape)
+    mean = exact + error * rng.normal(size=exact.shape)
+    found = compare("test set", exact, truth, mean, bars, exact, False, noise)
+    np.testing.assert_allclose(found.by_output.net_rms, error, rtol=0.25)
+    assert found.by_output.ranking[[0, -1]].tolist() == [2, 1]
+    assert found.by_output.rms[1] == pytest.approx(0.2, rel=0.15)
+
+
+def test_an_error_under_the_noise_of_each_output_shows_in_all_of_them():
+    exact, error, noise = np.random.default_rng(0).normal(size=(3, 50, 200))
+    ones = np.ones_like(exact)
+    found = compare("", exact, exact + noise, exact + 0.4 * error, 0.01 * ones, exact, False, ones)
+    assert found.net_rms == pytest.approx(0.4, rel=0.15)
+
+
+def test_many_runs_are_checked_without_a_new_fit(emulator, monkeypatch):
+    theta = SPACE.sample(5000, seed=0)
+    misses = np.random.default_rng(0).normal(size=(5000, 3)) / 5  # wrong runs widened the bars
+    misses[::7, 1] = np.nan
+    neighbour = np.argsort(np.linalg.norm(theta - theta[14], axis=1))[1]
+    misses[[14, neighbour, 900], 0] = 15, -9, 6
+    held_out = analysis.Validation("leave-one-out", theta, misses / 100, misses, True, 0.1)
+    monkeypatch.setattr(validation, "leave_one_out", lambda _: held_out)
+    assert analysis.suspect_runs(dataclasses.replace(emulator, theta=theta)).tolist() == [14, 900]
