@@ -24,6 +24,7 @@ from jaxemu.cli.common import (
     Wavenumbers,
     XStoredAs,
     check_output,
+    is_numbers,
     parse_pairs,
     save_model,
     say,
@@ -179,7 +180,7 @@ def _announce(kind: Kind, runs: "Runs", outputs: list[str], units: str | None) -
     """Say how the files were understood, before the slow work."""
     from jaxemu.tables.read import listing
 
-    fitted = listing(outputs, 5) or "the outputs"
+    fitted = listing([name for name in outputs if not is_numbers(name)], 5) or "the outputs"
     details = f", with k in {units}" if units else f", on {runs.x_name}" * (runs.x is not None)
     say(f"Fitting {fitted} of {len(runs.theta)} runs ({kind}{details}).")
     if gaps := runs.missing_values():

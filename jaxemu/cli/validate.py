@@ -1,7 +1,7 @@
 """`jaxemu validate`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -61,8 +61,20 @@ def main(
     jaxemu validate model.npz --test test_runs --folds 5
     """
     check_output(out, overwrite)
-    layout = (design, join, output, stored_as, missing, coordinate, x_stored_as, k, z, units, noise)
-    if not test and any(layout):
+    described = (
+        design,
+        join,
+        output,
+        stored_as,
+        missing,
+        coordinate,
+        x_stored_as,
+        k,
+        z,
+        units,
+        noise,
+    )
+    if not test and any(described):
         raise ValueError("Options such as --design and --noise describe --test, which is missing.")
 
     from jaxemu.cli.held_out import read_test_set
@@ -79,8 +91,33 @@ def main(
         sources = find_sources(test, design or [], noise or [])
         runs, scatter = read_test_set(fitted, sources, join, given, units)
     title = f"Report on {Path(model).name}"
-    verdict = write_report(fitted, out, test=runs, test_noise=scatter, folds=folds, title=title)
+    verdict = write_report(
+        fitted, out, test=runs, test_noise=scatter, folds=folds, layout=_layout(fitted), title=title
+    )
     print(*verdict, sep="\n")
     say(f"Wrote {out}.")
     if strict and any(finding.status == "warning" for finding in verdict):
         raise typer.Exit(3)
+
+
+def _layout(model: Any) -> Any:
+    """The report's axes under the names in the fit's files, or None if the model knows them all."""
+    from jaxemu.cli.runs import flat_names
+    from jaxemu.cli.selection import Record
+    from jaxemu.report import Layout
+
+    record = Record.of(model.info)
+    if not record.coordinates or record.selection.k or model.output_name != "output":
+        return None
+    layout = Layout.of(model)._replace(y_label=record.name or "output")
+    if layout.is_apart:
+        return layout
+    leading = [
+        own._replace(axis=own.axis + 1) for own in record.coordinates if own.axis and own.axis < -1
+    ]
+    if leading:
+        slices = flat_names("", model.shape[:-1], leading)
+        layout = layout._replace(
+            slices=tuple(name.strip("[]") if name[0] == "[" else name for name in slices)
+        )
+    return layout if model.x is None else layout._replace(x_label=record.coordinates[0].name)

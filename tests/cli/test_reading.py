@@ -371,6 +371,7 @@ def test_a_fit_with_gaps_is_predicted_and_validated_from_the_same_files(given, c
     found = given(line)
     truth = simulate(tests[:8, None], z=REDSHIFTS[:2, None])
     np.testing.assert_allclose(found.test[1], np.where(X > 1.5, np.nan, truth))
+    assert (found.layout.x_label, found.layout.slices) == ("r", ("z=0", "z=0.5"))
     assert "outside the model's ranges: 9" in found.said
     Path("test_z0.5.txt").rename("test_z1.txt")
     assert "other z than the training runs" in command(line, status=1)
