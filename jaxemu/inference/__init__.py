@@ -2,6 +2,7 @@
 
 from jaxemu.inference.chain import Chain
 from jaxemu.inference.corner import corner
+from jaxemu.inference.discrepancy import Discrepancy, DiscrepancyEstimate
 from jaxemu.inference.forecast import Forecast, fisher
 from jaxemu.inference.likelihood import Likelihood
 from jaxemu.inference.optimize import ConvergenceWarning, Optimum, maximize
@@ -11,6 +12,8 @@ from jaxemu.inference.sampling import sample
 __all__ = [
     "Chain",
     "ConvergenceWarning",
+    "Discrepancy",
+    "DiscrepancyEstimate",
     "Forecast",
     "Likelihood",
     "Optimum",

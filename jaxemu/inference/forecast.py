@@ -10,8 +10,9 @@ from jaxtyping import Array, Float
 from jaxemu._jax.dispatch import call
 from jaxemu._jax.precision import einsum, matmul
 from jaxemu.core.function import Named
-from jaxemu.inference.noise import FixedNoise, whiten_with_modes
+from jaxemu.inference.noise import FixedNoise
 from jaxemu.inference.posterior import Posterior, require_posterior
+from jaxemu.numerics import linalg
 
 
 class Forecast(NamedTuple):
@@ -60,7 +61,8 @@ def fisher(posterior: Posterior, params: Named) -> Forecast:
     """The Fisher matrix at `params`. It does not depend on the data.
 
     The model's error is added to the covariance, but is held at its value at `params`. How that
-    error varies tells nothing about the parameters.
+    error varies tells nothing about the parameters. A discrepancy is part of the covariance too,
+    and the other parameters' errors depend on the amplitude and length that `params` gives it.
     """
     theta = require_posterior(posterior).stack(params)
     if theta.ndim != 1:
@@ -72,9 +74,11 @@ def fisher(posterior: Posterior, params: Named) -> Forecast:
         raise ValueError("The derivatives are not finite there. Is the point inside the domain?")
     from_mean = slopes @ slopes.T
     from_covariance = 0.5 * np.einsum("aij,bji->ab", changes, changes, optimize=True)
-    if likelihood.student_dof is not None:  # the multivariate t's information about its location
+    if likelihood.student_dof is not None:  # the multivariate t has less information
         total = likelihood.student_dof + len(likelihood.data)
         from_mean *= total / (total + 2)
+        traces = np.einsum("aii->a", changes)
+        from_covariance = (total * from_covariance - 0.5 * np.outer(traces, traces)) / (total + 2)
     return Forecast(posterior.names, theta, from_mean, from_covariance, prior)
 
 
@@ -86,20 +90,19 @@ def _derivatives(posterior: Posterior, theta: Array) -> tuple[Array, Array, Arra
     """
     likelihood = posterior.likelihood
     params = posterior.complete(theta)
-    noise = likelihood.noise
     modes = likelihood.error_modes(params)
 
     def mean(point: Array) -> Array:
-        return likelihood.prediction(posterior.complete(point)).ravel()[likelihood.keep]
+        return likelihood.mean(posterior.complete(point))
 
-    slopes, _ = whiten_with_modes(noise, modes, jax.jacfwd(mean)(theta).T, params)
+    slopes, _ = likelihood.whiten(jax.jacfwd(mean)(theta).T, params, mean(theta), modes)
     prior = -jax.hessian(posterior.prior.log_prob)(theta)
-    if isinstance(noise, FixedNoise):
+    if isinstance(likelihood.noise, FixedNoise) and likelihood.discrepancy is None:
         return slopes, jnp.zeros((len(theta), 0, 0)), prior
-    basis = noise.cholesky(params).T
+    basis = linalg.qr_triangle(likelihood.root(params).T)
 
     def precision(point: Array) -> Array:
-        white, _ = whiten_with_modes(noise, modes, basis, posterior.complete(point))
+        white, _ = likelihood.whiten(basis, posterior.complete(point), mean(point), modes)
         return matmul(white, white.T)
 
     changes = einsum("ij,jka->aik", jnp.linalg.inv(precision(theta)), jax.jacfwd(precision)(theta))

@@ -20,10 +20,12 @@ from jaxemu.core.function import DomainSurvey, Named, Opaque, Plain, as_model, o
 from jaxemu.core.model import Model
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Node
+from jaxemu.inference.discrepancy import Discrepancy, DiscrepancyTerm, marginalised, weights_given
 from jaxemu.inference.noise import (
     PROBES,
     FixedNoise,
     Noise,
+    Whitened,
     mock_correction,
     noise_of,
     whiten_with_modes,
@@ -46,6 +48,7 @@ class Likelihood(Node):
         keep: The scale cut: a Boolean mask, a slice or indices.
         model_error: True adds the model's own error at each point. Modes (r, *shape), or a function
             that returns them, add sum_r mode mode^T in its place.
+        discrepancy: A `Discrepancy`, which allows for a simulator that is itself wrong.
         mocks, correction: For a sample covariance from this many mocks about their own mean:
             "hartlap" scales the precision by (mocks - k - 2) / (mocks - 1), and "student-t"
             integrates over the true covariance.
@@ -57,6 +60,7 @@ class Likelihood(Node):
     noise: Noise
     modes: Float[np.ndarray, "r k"] | None  # constant ones that could not be added to `noise`
     error_function: Opaque | None  # the user's own modes
+    discrepancy: DiscrepancyTerm | None
     parts: Opaque  # the model, and whatever else is a function of the parameters
     shape: tuple[int, ...] = eqx.field(static=True)
     domains: tuple[Space, ...] = eqx.field(static=True)
@@ -72,6 +76,7 @@ class Likelihood(Node):
         *,
         keep: Any = None,
         model_error: bool | ArrayLike | Callable[..., Any] = True,
+        discrepancy: Discrepancy | None = None,
         mocks: int | None = None,
         correction: Literal["hartlap", "student-t"] | None = None,
         domain: Space | Sequence[Space] = (),
@@ -87,6 +92,8 @@ class Likelihood(Node):
         self.domains = (*spaces, *(domain if isinstance(domain, Sequence) else [domain]))
         if not all(isinstance(space, Space) for space in self.domains):
             raise ValueError("`domain` must be a Space, such as `emulator.space`, or several.")
+
+        self.discrepancy = None if discrepancy is None else self._term_of(discrepancy)
 
         varies = callable(covariance)
         scale, self.student_dof = mock_correction(correction, mocks, len(self.keep), varies)
@@ -108,11 +115,16 @@ class Likelihood(Node):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The parameters of the known domains, in the order in which an array gives them."""
-        return tuple(dict.fromkeys(name for space in self.domains for name in space.names))
+        """The parameters of the known domains and then the discrepancy's, as an array has them."""
+        return (*self._domain_names, *self.discrepancy_names)
+
+    @property
+    def discrepancy_names(self) -> tuple[str, ...]:
+        """The parameters that the discrepancy brings, if there is one."""
+        return () if self.discrepancy is None else self.discrepancy.names
 
     def chi2(self, params: Parameters) -> Float[Array, " *batch"]:
-        """The residual's squared length under the whole covariance, model error included."""
+        """The residual's squared length under the whole covariance, with every error added."""
         return self._evaluate(params)[1]
 
     def with_data(self, data: ArrayLike) -> "Likelihood":
@@ -123,8 +135,13 @@ class Likelihood(Node):
         return self._replaced(data=values.ravel()[self.keep])
 
     def frozen_at(self, params: Parameters) -> "Likelihood":
-        """The likelihood whose covariance and model error stay at their values at one point."""
-        root = np.asarray(call(_root, self, self.named(params)), float)
+        """The likelihood whose covariance and model error stay at their values at one point.
+
+        A discrepancy stays free.
+        """
+        plain = self._replaced(discrepancy=None)
+        point = self._of_parts(params if isinstance(params, Mapping) else self.named(params))
+        root = np.asarray(call(Likelihood.root, plain, plain.named(point)), float)
         noise = FixedNoise(root @ root.T)
         return self._replaced(noise=noise, modes=None, error_function=None, own_error=None)
 
@@ -139,12 +156,16 @@ class Likelihood(Node):
                 raise ValueError("Give the parameters as a mapping from names to values.")
             theta = Space(dict.fromkeys(self.names, (0, 1))).stack(params, check=False)
             params = {name: theta[..., i] for i, name in enumerate(self.names)}
+        if self.discrepancy is not None:
+            self.discrepancy.check_names(params)
+        if missing := [name for name in self.discrepancy_names if name not in params]:
+            raise ValueError(f"Missing parameters of the discrepancy: {', '.join(missing)}.")
         known = set(self.names)
         known |= {name for part in self.parts.value for name in own_parameters(part, params)}
         # The model that gets a name which nothing takes has the best message for it.
         unknown = {name: value for name, value in params.items() if name not in known}
         for model in self._checking_parts:
-            model.inputs(own_parameters(model, params) | unknown)
+            model.inputs(own_parameters(model, self._of_parts(params)) | unknown)
         for space in self._stated_domains(params):
             space.stack({name: params[name] for name in space.names})
         return {
@@ -157,7 +178,7 @@ class Likelihood(Node):
         self.named(params)
         self.prediction(params)
         for part in self.parts.value[1:]:
-            part(own_parameters(part, params))
+            part(own_parameters(part, self._of_parts(params)))
 
     def probed_at(self, points: Named) -> "Likelihood":
         """The same likelihood, faster if the model's independent error is negligible at `points`.
@@ -172,15 +193,33 @@ class Likelihood(Node):
 
         @jax.jit
         def independent_std(point: Named) -> Array | None:
-            prediction = model.predict({**points, **point})
+            prediction = model.predict(self._of_parts({**points, **point}))
             return prediction.independent_std if prediction.sources else None
 
         found = [independent_std({name: free[name][i] for name in free}) for i in range(PROBES)]
         return self._replaced(own_error=None if found[0] is None else self._error_needed(found))
 
+    def discrepancy_priors(self, points: Named) -> dict[str, Any]:
+        """The discrepancy's default priors, for the noise and the model at `points`."""
+        if self.discrepancy is None:
+            return {}
+        columns = {
+            name: np.broadcast_to(values, PROBES)
+            for name, values in {**points, **self.discrepancy.unit_point()}.items()
+        }
+        rows = [{name: column[i] for name, column in columns.items()} for i in range(PROBES)]
+        chi2 = [(np.asarray(call(_white_modes, self, row), float) ** 2).sum() for row in rows]
+        if not (usable := [value for value in chi2 if 0 < value < math.inf]):
+            raise ValueError(
+                "The discrepancy has no scale: at points of the prior the covariance or the model "
+                "is not finite, or the discrepancy is relative to a model that is zero."
+            )
+        return self.discrepancy.default_priors(float(np.median(usable)))
+
     def prediction(self, params: Named) -> Float[Array, " *shape"]:
         """The model at one point, in the data's shape."""
         model = self._model
+        params = self._of_parts(params)
         try:
             mean = jnp.asarray(model(own_parameters(model, params)))
         except KeyError as error:
@@ -191,8 +230,13 @@ class Likelihood(Node):
             raise ValueError(f"The model gives shape {mean.shape}, but the data have {self.shape}.")
         return mean.reshape(self.shape)
 
+    def mean(self, params: Named) -> Float[Array, " k"]:
+        """The model at one point, in the bins that are kept."""
+        return self.prediction(params).ravel()[self.keep]
+
     def error_modes(self, params: Named) -> Float[Array, "r k"] | None:
         """The modes of the model's error that are not part of `noise` already."""
+        params = self._of_parts(params)
         if self.error_function is not None:
             return self._kept_modes(jnp.asarray(self.error_function.value(params)))
         if self.own_error is None:
@@ -206,6 +250,49 @@ class Likelihood(Node):
             return modes
         return jnp.concatenate([modes, jnp.diag(prediction.independent_std.ravel()[self.keep])])
 
+    def whiten_noise(
+        self, vectors: Float[Array, "n k"], params: Named, error_modes: Float[Array, "r k"] | None
+    ) -> Whitened:
+        """`Noise.whiten` for the noise and the model's error, without the discrepancy."""
+        return whiten_with_modes(self.noise, error_modes, vectors, self._of_parts(params))
+
+    def whiten(
+        self,
+        vectors: Float[Array, "n k"],
+        params: Named,
+        mean: Float[Array, " k"],
+        error_modes: Float[Array, "r k"] | None,
+    ) -> Whitened:
+        """`Noise.whiten` for the whole covariance, at a point where the model gives `mean`."""
+        if self.discrepancy is None:
+            return self.whiten_noise(vectors, params, error_modes)
+        rows = jnp.concatenate([vectors, self.discrepancy.modes_of_data(params, mean)])
+        both, log_det = self.whiten_noise(rows, params, error_modes)
+        white, extra = marginalised(both[: len(vectors)], both[len(vectors) :])
+        return white, log_det + extra
+
+    def root(self, params: Named) -> Float[Array, "k k+r"]:
+        """A matrix R for which R R^T is the whole covariance at one point."""
+        if any(np.ndim(value) for value in params.values()):
+            raise ValueError("Give one value for each parameter.")
+        blocks = [self.noise.cholesky(self._of_parts(params))]
+        if (modes := self.error_modes(params)) is not None:
+            blocks.append(modes.T)
+        if self.discrepancy is not None:
+            blocks.append(self.discrepancy.modes_of_data(params, self.mean(params)).T)
+        return jnp.hstack(blocks)
+
+    def discrepancy_at(self, params: Named) -> tuple[Float[Array, " k"], Float[Array, "r k"]]:
+        """The mean of delta given the data and one point, and the modes of its uncertainty."""
+        if self.discrepancy is None:
+            raise ValueError("The likelihood has no discrepancy: give it a Discrepancy(x).")
+        mean = self.mean(params)
+        rows = jnp.vstack([self.data - mean, self.discrepancy.modes_of_data(params, mean)])
+        white, _ = self.whiten_noise(rows, params, self.error_modes(params))
+        weights, spread = weights_given(white[0], white[1:])
+        modes = self.discrepancy.modes(params)
+        return matmul(weights, modes), matmul(spread, modes)
+
     def at(self, params: Named) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The log-likelihood and chi^2 at one point, unchecked. This is what samplers call."""
         too_narrow = any(space.float32_values < _FEWEST_FLOAT32_VALUES for space in self.domains)
@@ -214,9 +301,9 @@ class Likelihood(Node):
                 f"float32 has under {_FEWEST_FLOAT32_VALUES} values in the range of a parameter. "
                 "Work inside jax.enable_x64(), or measure it from an origin near that range."
             )
-        residual = self.data - self.prediction(params).ravel()[self.keep]
-        modes = self.error_modes(params)
-        white, log_det = whiten_with_modes(self.noise, modes, residual[None], params)
+        mean = self.mean(params)
+        residual = self.data - mean
+        white, log_det = self.whiten(residual[None], params, mean, self.error_modes(params))
         chi2 = (white**2).sum()
         bins = len(self.data)
         if (nu := self.student_dof) is None:
@@ -232,6 +319,10 @@ class Likelihood(Node):
     @property
     def _model(self) -> Model | Plain:
         return self.parts.value[0]
+
+    @property
+    def _domain_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for space in self.domains for name in space.names))
 
     @property
     def _checking_parts(self) -> list[Model]:
@@ -250,6 +341,20 @@ class Likelihood(Node):
             point = [np.broadcast_to(column, failed.shape)[failed][0] for column in named.values()]
             DomainSurvey(self.call_parts, list(named)).require_inside(np.array([point]))
         return value, chi2
+
+    def _term_of(self, discrepancy: Discrepancy) -> DiscrepancyTerm:
+        model = self._model
+        # Flat data have the rows of a Model that knows its shape.
+        is_flattened = len(self.shape) == 1 and math.prod(model.shape or ()) == self.shape[0]
+        shape = model.shape if is_flattened and model.shape else self.shape
+        term = DiscrepancyTerm(discrepancy, model.x, shape, self.keep)
+        if taken := [name for name in term.names if name in self._domain_names]:
+            raise ValueError(f"A model has {taken[0]} already. Give the discrepancy a new `name`.")
+        return term
+
+    def _of_parts(self, params: Named) -> dict[str, Any]:
+        """`params` without the discrepancy's, so that a function can pass them all to a model."""
+        return {name: value for name, value in params.items() if name not in self.discrepancy_names}
 
     def _stated_domains(self, params: Named) -> list[Space]:
         """The domains that no Model guards by itself, if `params` has all their names."""
@@ -286,16 +391,15 @@ def _evaluate(likelihood: Likelihood, params: Named) -> tuple[Array, Array]:
     return over_rows(lambda row: likelihood.at(dict(zip(params, row, strict=True))), theta)
 
 
-def _root(likelihood: Likelihood, params: Named) -> Float[Array, "k k+r"]:
-    if any(value.ndim for value in params.values()):
-        raise ValueError("Give one value for each parameter.")
-    lower = likelihood.noise.cholesky(params)
-    modes = likelihood.error_modes(params)
-    return lower if modes is None else jnp.hstack([lower, modes.T])
+def _white_modes(likelihood: Likelihood, params: Named) -> Float[Array, "r m"]:
+    """The discrepancy's modes, in units of the noise."""
+    assert likelihood.discrepancy is not None
+    modes = likelihood.discrepancy.modes_of_data(params, likelihood.mean(params))
+    return likelihood.whiten_noise(modes, params, None)[0]
 
 
 def _simulate(likelihood: Likelihood, key: PRNGKeyArray, params: Named) -> Array:
-    root = _root(likelihood, params)
+    root = likelihood.root(params)
     mean = likelihood.prediction(params)
     noise = matmul(root, jax.random.normal(key, root.shape[1:]))
     return mean.ravel().at[likelihood.keep].add(noise).reshape(mean.shape)

@@ -7,14 +7,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.dispatch import call
+from jaxemu._jax.precision import matmul
 from jaxemu._jax.tracing import is_traced, namespace
-from jaxemu.core.checks import finite_array, held_guard, unknown_name
+from jaxemu.core.checks import finite_array, held_guard, require_integer, unknown_name
 from jaxemu.core.function import Named, Opaque
 from jaxemu.core.stored import Node
+from jaxemu.inference.discrepancy import DiscrepancyEstimate
 from jaxemu.inference.likelihood import Likelihood
 from jaxemu.inference.noise import PROBES
 from jaxemu.inference.priors import Prior, Priors
@@ -26,7 +29,8 @@ class Posterior(Node):
     Args:
         priors: For each name: (low, high) for a uniform prior, a NumPyro distribution, or a number
             to hold it at. A tuple of names takes a multivariate distribution. A parameter of the
-            likelihood's domains that is left out is uniform over them.
+            likelihood's domains that is left out is uniform over them, and one of its
+            discrepancy has the default prior.
         truncate: Accept priors with more than 1% of their mass outside the domains. Whatever
             is outside is always cut off, and the rest is normalised again.
     """
@@ -40,7 +44,7 @@ class Posterior(Node):
         if not isinstance(likelihood, Likelihood):
             raise ValueError(f"Expected a Likelihood; got a {type(likelihood).__name__}.")
         priors = {} if priors is None else priors
-        prior = Prior(priors, likelihood.domains, likelihood.call_parts, truncate)
+        prior = _prior_of(likelihood, priors, truncate)
         self._prior = Opaque(prior)
         self.likelihood = likelihood.probed_at(prior.examples(PROBES))
 
@@ -76,6 +80,28 @@ class Posterior(Node):
     def unconstrain(self, params: Named) -> Float[Array, "*batch d"]:
         """The inverse of `constrain`."""
         return call(_unconstrain, self, self.stack(params))
+
+    def discrepancy(self, params: Named, seed: int = 0) -> DiscrepancyEstimate:
+        """The posterior of the discrepancy delta, over a `Chain` or at one point.
+
+        It is in the data's units, or a fraction of the model if the discrepancy is relative.
+        """
+        if isinstance(params, Mapping):  # a chain may hold derived parameters too
+            known = (*self.names, *self.prior.fixed)
+            params = {name: params[name] for name in known if name in params}
+        theta = self.stack(params).reshape(-1, len(self.names))
+        rng = np.random.default_rng(require_integer("seed", seed, 0))
+        seeds = rng.integers(2**31, size=(len(theta), 1), dtype=np.int32)
+        found = np.array(call(_discrepancy, self, theta, seeds), float)
+        if not np.isfinite(found).all():
+            raise ValueError("The discrepancy is not finite. Are the points inside the domain?")
+        shape = self.likelihood.shape
+        uncut = np.full((len(theta), 3, math.prod(shape)), np.nan)
+        uncut[..., self.likelihood.keep] = found
+        means, stds, draws = uncut.reshape(-1, 3, *shape).swapaxes(0, 1)
+        # The variance at each point, and that of the mean from point to point
+        variance = (stds**2).mean(0) + means.var(0)
+        return DiscrepancyEstimate(means.mean(0), np.sqrt(variance), draws)
 
     def numpyro_model(self) -> dict[str, Any]:
         """A NumPyro model with one sample site for each free parameter; it returns their values."""
@@ -150,6 +176,38 @@ def require_posterior(posterior: Any) -> Posterior:
             f"Expected a Posterior(likelihood, priors); got a {type(posterior).__name__}."
         )
     return posterior
+
+
+def _prior_of(likelihood: Likelihood, priors: Priors, truncate: bool) -> Prior:
+    """The user's priors, and the defaults for a discrepancy's parameters that have none."""
+    if not isinstance(priors, Mapping):
+        raise ValueError("The priors must be a mapping from names to priors.")
+    stated = {name for key in priors for name in (key if isinstance(key, tuple) else [key])}
+    left_out = [name for name in likelihood.discrepancy_names if name not in stated]
+
+    def completed(defaults: Priors) -> Prior:
+        everything = {**priors, **{name: defaults[name] for name in left_out}}
+        return Prior(everything, likelihood.domains, likelihood.call_parts, truncate)
+
+    # The defaults depend on the noise and the model, which need points of the other priors.
+    provisional = completed(dict.fromkeys(left_out, (0, 1)))
+    if not left_out:
+        return provisional
+    return completed(likelihood.discrepancy_priors(provisional.examples(PROBES)))
+
+
+def _discrepancy(posterior: Posterior, theta: Array, seeds: Array) -> Float[Array, "n 3 k"]:
+    """The mean of delta, its standard deviation and one draw, at each point."""
+
+    def at(row: tuple[Array, Array]) -> Array:
+        point, seed = row
+        mean, modes = posterior.likelihood.discrepancy_at(posterior.complete(point))
+        weights = jax.random.normal(jax.random.key(seed[0]), modes.shape[:1])
+        largest = abs(modes).max()  # in the data's own units, a square can leave float32
+        std = largest * jnp.linalg.norm(modes / largest, axis=0)
+        return jnp.stack([mean, std, mean + matmul(weights, modes)])
+
+    return over_rows(at, (theta, seeds))
 
 
 def _log_prob(posterior: Posterior, theta: Array) -> Array:

@@ -37,8 +37,6 @@ class Prior:
         function: Callable[[Named], Any],
         truncate: bool,
     ) -> None:
-        if not isinstance(priors, Mapping):
-            raise ValueError("The priors must be a mapping from names to priors.")
         self.fixed: dict[str, float] = {}
         self._box: dict[str, tuple[float, float]] = {}
         self._distributions: dict[tuple[str, ...], Any] = {}

@@ -3,7 +3,6 @@
 import os
 import time
 import warnings
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -16,7 +15,8 @@ from jaxemu._jax.dispatch import call
 from jaxemu.core.checks import require_integer
 from jaxemu.core.function import Named
 from jaxemu.inference.chain import Chain
-from jaxemu.inference.optimize import ConvergenceWarning, Peak, evaluate, find_peaks
+from jaxemu.inference.funnel import Coordinates, coordinates_of
+from jaxemu.inference.optimize import ConvergenceWarning, Peak, find_peaks
 from jaxemu.inference.posterior import Posterior, require_posterior
 from jaxemu.numerics import nuts
 from jaxemu.numerics.optimize import is_finite
@@ -33,7 +33,7 @@ def sample(
     warmup: int = 250,
     seed: int = 0,
     start: Named | None = None,
-    target_acceptance: float = 0.8,
+    target_acceptance: float | None = None,
     progress: bool = True,
 ) -> Chain:
     """Run NUTS, and warn if R-hat exceeds 1.01 or a transition diverges.
@@ -46,7 +46,8 @@ def sample(
         library: Whose NUTS makes the transitions.
         draws, warmup: Transitions in each chain. Warm-up is rounded up to a multiple of 50.
         start: Where the optimiser starts, in place of random points of the prior.
-        target_acceptance: Raise it towards 1 if there are divergences.
+        target_acceptance: Raise it towards 1 if there are divergences. The default is 0.8, or 0.9
+            with a discrepancy, which lets the parameters move far along their degeneracies.
     """
     if library not in nuts.LIBRARIES:
         raise ValueError(f'The library must be "numpyro" or "blackjax"; got {library!r}.')
@@ -55,15 +56,19 @@ def sample(
     draws = require_integer("draws", draws, 4)
     warmup = require_integer("warmup", warmup, 1)
     seed = require_integer("seed", seed, 0)
+    if target_acceptance is None:
+        target_acceptance = 0.8 if posterior.likelihood.discrepancy is None else 0.9
     if not 0 < target_acceptance < 1:
         raise ValueError(f"`target_acceptance` must be between 0 and 1; got {target_acceptance}.")
     began = time.perf_counter()
     rng = np.random.default_rng(seed)
     peaks = find_peaks(posterior, chains, rng, start)
-    first = _first_positions(posterior, peaks, chains, rng)
+    coordinates = coordinates_of(posterior, peaks[0])
+    peaks = [coordinates.of_peak(peak) for peak in peaks]
+    first = _first_positions(coordinates, peaks, chains, rng)
     (result,) = nuts.sample(
         _potential,
-        [nuts.Target(posterior, first, peaks[0].scale, partial(evaluate, posterior))],
+        [nuts.Target(coordinates, first, peaks[0].scale, coordinates.evaluate)],
         seed,
         library=library,
         chains=chains,
@@ -74,7 +79,7 @@ def sample(
         threads=min(chains, _safe_threads(posterior)),
         show=progress,
     )
-    theta, log_jacobian = jax.device_get(call(_constrain, posterior, result.draws[:, :draws]))
+    theta, log_jacobian = jax.device_get(call(_constrain, coordinates, result.draws[:, :draws]))
     chain = Chain(
         samples={name: theta[..., i].astype(float) for i, name in enumerate(posterior.names)},
         log_prob=(-result.potential[:, :draws] - log_jacobian).astype(float),
@@ -87,13 +92,21 @@ def sample(
     return chain
 
 
-def _potential(position: Float[Array, " d"], posterior: Posterior) -> Float[Array, ""]:
-    _, log_prob, log_jacobian, _ = posterior.terms(position)
-    return -(log_prob + log_jacobian)
+def _potential(z: Float[Array, " d"], coordinates: Coordinates) -> Float[Array, ""]:
+    position, of_coordinates = coordinates.position(z)
+    _, log_prob, log_jacobian, _ = coordinates.posterior.terms(position)
+    return -(log_prob + log_jacobian + of_coordinates)
 
 
-def _constrain(posterior: Posterior, positions: Array) -> tuple[Array, Array]:
-    return over_rows(posterior.prior.region.constrain, positions)
+def _constrain(coordinates: Coordinates, draws: Array) -> tuple[Array, Array]:
+    """The parameters at each draw, and the logarithm of the Jacobian of both maps."""
+
+    def at(z: Array) -> tuple[Array, Array]:
+        position, of_coordinates = coordinates.position(z)
+        theta, log_jacobian = coordinates.posterior.prior.region.constrain(position)
+        return theta, log_jacobian + of_coordinates
+
+    return over_rows(at, draws)
 
 
 def _safe_threads(posterior: Posterior) -> int:
@@ -116,12 +129,12 @@ def _factorises_batches(program: Any) -> bool:
 
 
 def _first_positions(
-    posterior: Posterior, peaks: list[Peak], chains: int, rng: np.random.Generator
+    coordinates: Coordinates, peaks: list[Peak], chains: int, rng: np.random.Generator
 ) -> Float[np.ndarray, "chains d"]:
     """Points around the peaks. R-hat needs them to be more spread out than the posterior."""
     centres = np.array([peaks[chain % len(peaks)].position for chain in range(chains)])
     points = centres + 1.5 * rng.normal(size=centres.shape) @ peaks[0].scale.T
-    usable = [is_finite(*evaluate(posterior, point)) for point in points]
+    usable = [is_finite(*coordinates.evaluate(point)) for point in points]
     return np.where(np.array(usable)[:, None], points, centres)
 
 
