@@ -1,5 +1,8 @@
 """Covariance emulators: the speed of `log_prob`, the cost of fitting, and the accuracy."""
 
+import os
+from pathlib import Path
+
 import jax
 import numpy as np
 from jax.scipy.stats import multivariate_normal
@@ -7,6 +10,7 @@ from jax.scipy.stats import multivariate_normal
 from benchmarks._problems import mocks
 from benchmarks._shear_problem import SPACE, simulate, training_design
 from benchmarks.harness import Row, best_time, in_new_process, time_once
+from jaxemu import Space
 from jaxemu.covariance import fit_covariance, kl_divergence, score
 
 PEER = "the matrix, then jax.scipy.stats"
@@ -63,6 +67,74 @@ def accuracy_from_mocks(theta, matrices, test, truth, count, seeds, method="auto
     yield Row(f"{name}: chi^2 per bin", chi2, "")
 
 
+def quijote_split(folder, split):
+    """ln P at 1,500 cosmologies to fit and 500 to test. Split 0 keeps the suite's own order."""
+    data = np.load(Path(folder) / "quijote" / "quijote.npz")
+    space = Space(dict(zip(data["names"].tolist(), data["bounds"].tolist(), strict=True)))
+    order = np.random.default_rng(split).permutation(2000) if split else np.arange(2000)
+    theta = data["theta"][order].astype(float)
+    y = np.log(data["y"][order].astype(float))
+    return space, theta[:1500], y[:1500], theta[1500:], y[1500:]
+
+
+def held_out_scores(model, fitted_residuals, test, residuals):
+    """The gain in nats over the sample covariance of `fitted_residuals`, and chi^2 per bin."""
+    pooled = fitted_residuals.T @ fitted_residuals / len(fitted_residuals)
+    with jax.enable_x64():
+        baseline = multivariate_normal.logpdf(residuals, np.zeros(model.bins), pooled)
+        ours = model.log_prob(residuals, test)
+        chi2 = 2 * (model.log_prob(0 * residuals, test) - ours)
+        return float((ours - baseline).mean()), float(chi2.mean() / model.bins)
+
+
+def one_mock_on_quijote(folder):
+    for split in range(3):
+        space, theta, y, test, held_out = quijote_split(folder, split)
+        model, seconds = time_once(
+            fit_covariance, space, theta, realizations=y[:, None], progress=False
+        )
+        residuals = held_out - np.asarray(model.mean(test))
+        gain, chi2 = held_out_scores(model, y - np.asarray(model.mean(theta)), test, residuals)
+        name = f"covariance, Quijote, one mock at 1,500 points, split {split}"
+        yield Row(f"{name}: gain over one matrix", gain, "nats")
+        yield Row(f"{name}: chi^2 per bin", chi2, "")
+        yield Row(f"{name}: fit", seconds, "s")
+
+
+UNIT_BOX = Space({f"p{i}": (0, 1) for i in range(5)})
+
+
+def closed_form(theta, bins=20):
+    """A mean that changes by about 100 times the scatter, and a covariance of correlated bins."""
+    x = np.linspace(0, 1, bins)
+    a, b, c, d, e = theta.T[..., None]
+    bump = b * np.exp(-(((x - 0.3 - 0.4 * e) / 0.3) ** 2))
+    mean = np.sin(2 * a + 3 * x) + bump + np.log1p((c + d + e) * x) + 0.05 * np.sin(25 * x + 2 * b)
+    lags = abs(np.arange(bins) - np.arange(bins)[:, None])
+    return 100 * mean, np.exp(2 * a - 1)[..., None] * 0.9 ** (lags * np.exp(b - 0.5)[..., None])
+
+
+def one_mock_in_closed_form(points):
+    """Beside each figure is that of the same mocks with their true mean given."""
+    theta = UNIT_BOX.sample(points)
+    test = UNIT_BOX.sample(200, seed=1)
+    mean, matrices = closed_form(theta)
+    y = mean[:, None] + mocks(matrices, 1, 0)
+    truth = closed_form(test)[1]
+    figures = []
+    for given in (None, mean):
+        model, seconds = time_once(
+            fit_covariance, UNIT_BOX, theta, realizations=y, mean=given, progress=False
+        )
+        predicted = np.asarray(model(test), float)
+        chi2 = np.einsum("nii", np.linalg.solve(predicted, truth)).mean() / model.bins
+        figures.append((kl_divergence(truth, predicted).mean(), chi2, seconds))
+    labels = ("mean KL", "nats"), ("chi^2 per bin", ""), ("fit", "s")
+    for (label, unit), ours, known in zip(labels, *figures, strict=True):
+        name = f"covariance, one mock at {points:,} points: {label}"
+        yield Row(name, ours, unit, "the true mean given", known)
+
+
 def problem(tomographic):
     theta, test = training_design(), SPACE.sample(32, seed=1)
     return theta, simulate(theta, tomographic)[1], test, simulate(test, tomographic)[1]
@@ -98,3 +170,7 @@ def run_long():
         yield from accuracy_from_mocks(*plane, count, seeds=2, method="hmc")
         yield from accuracy_from_mocks(*plane, count, seeds=2)
     yield from accuracy_from_mocks(*tomography, 32, seeds=1)
+    for points in (100, 300, 1000):
+        yield from one_mock_in_closed_form(points)
+    if folder := os.environ.get("JAXEMU_REFERENCE_DATA"):
+        yield from one_mock_on_quijote(folder)

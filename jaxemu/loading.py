@@ -18,6 +18,7 @@ _MODULES = {
     "baryon-factor": (*_ENGINE, "jaxemu.cosmo.power.spectrum"),
     "power-spectrum": (*_ENGINE, "jaxemu.cosmo.power.spectrum"),
     "covariance": ("jaxemu.covariance",),
+    "mock-mean": ("jaxemu.covariance",),
 }
 
 

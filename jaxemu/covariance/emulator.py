@@ -28,6 +28,7 @@ from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Stored
 from jaxemu.covariance import gcd
 from jaxemu.covariance.components import Components
+from jaxemu.covariance.mean import MockMean
 from jaxemu.numerics import linalg
 
 _FLOAT32_RANGE = 1e37  # the largest variance that float32 is trusted with, and 1 / the smallest
@@ -100,6 +101,9 @@ class CovarianceEmulator(Model, kind="covariance"):
 
     `cov(theta)` is a positive definite matrix (..., k, k), in the units of the training data.
     `theta` is a mapping of names, or an array (..., d). Calls work under jit, vmap and grad.
+
+    Where points had one mock each and no mean was given, `cov.mean` is the fitted mean, a Model.
+    Otherwise it is None.
     """
 
     output_name: ClassVar[str] = "covariance"
@@ -109,6 +113,9 @@ class CovarianceEmulator(Model, kind="covariance"):
     frame: Frame
     surface: Components  # the name is part of the file format
     frame_error: FrameError | None = None
+    mean: MockMean | None = None
+    # Each bin's standard deviation also follows this power of its mean, unless this is None.
+    mean_power: float | None = eqx.field(static=True, default=None)
 
     @property
     def bins(self) -> int:
@@ -184,8 +191,10 @@ class CovarianceEmulator(Model, kind="covariance"):
 
     def cut(self, keep: Any) -> "CovarianceEmulator":
         """The emulator of C[keep][:, keep]; `keep` is a Boolean mask, a slice or indices."""
-        root = np.asarray(self.frame.root)[kept_bins(keep, self.bins)]
-        return dataclasses.replace(self, frame=Frame.of(root))
+        bins = kept_bins(keep, self.bins)
+        mean = None if self.mean is None else self.mean.of_bins(bins)
+        frame = Frame.of(np.asarray(self.frame.root)[bins])
+        return dataclasses.replace(self, frame=frame, mean=mean)
 
     def __repr__(self) -> str:
         return (
@@ -203,7 +212,14 @@ class CovarianceEmulator(Model, kind="covariance"):
         return values
 
     def _root(self, theta: Float[Array, " d"]) -> Float[Array, "k p"]:
-        return gcd.times_cholesky(self.frame.root, gcd.unpack(self.surface(theta)))
+        root = gcd.times_cholesky(self.frame.root, gcd.unpack(self.surface(theta)))
+        return root * jnp.exp(self._log_scale(theta))[:, None]
+
+    def _log_scale(self, theta: Float[Array, " d"]) -> Float[Array, " k"]:
+        """The logarithm of the factor by which the mean scales each bin's scatter."""
+        if self.mean is None or self.mean_power is None:
+            return jnp.zeros(self.bins)
+        return self.mean_power * self.mean.change(theta)
 
 
 def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
@@ -217,7 +233,13 @@ def _cholesky(model: CovarianceEmulator, theta: Array) -> Array:
 
 
 def _whiten(model: CovarianceEmulator, theta: Array, vectors: Array) -> tuple[Array, Array]:
-    return over_rows(lambda row: model.frame.whiten(gcd.unpack(model.surface(row)), vectors), theta)
+    def at(point: Array) -> tuple[Array, Array]:
+        log_scale = model._log_scale(point)
+        factors = gcd.unpack(model.surface(point))
+        white, log_det = model.frame.whiten(factors, vectors * jnp.exp(-log_scale)[None])
+        return white, log_det + 2 * log_scale.sum()
+
+    return over_rows(at, theta)
 
 
 def _precision(model: CovarianceEmulator, theta: Array) -> Array:
@@ -259,7 +281,7 @@ def _predict(
         roots = gcd.cholesky(gcd.unpack(model.surface.sample(components_key, point, n)))
         if model.frame_error is not None:
             roots = matmul(model.frame_error.sample(frame_key, n), roots)
-        roots = matmul(model.frame.root, roots)
+        roots = matmul(model.frame.root * jnp.exp(model._log_scale(point))[:, None], roots)
         mean = model.value(point)
         draws = gcd.gram(roots)
         # Squares of the entries themselves would underflow float32.

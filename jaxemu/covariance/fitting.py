@@ -5,7 +5,7 @@ The estimators for mock realizations are in `realizations/`.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,8 +20,9 @@ from jaxemu.covariance.components import PAPER_VARIANCE_CUT, EmulatedComponents
 from jaxemu.covariance.emulator import CovarianceEmulator, Frame
 from jaxemu.covariance.matrices import checked_matrices, invert_root, principal_root
 from jaxemu.covariance.realizations.joint import sample_jointly
-from jaxemu.covariance.realizations.mocks import read_suite
+from jaxemu.covariance.realizations.mocks import as_groups, read_suite
 from jaxemu.covariance.realizations.select import select_regression
+from jaxemu.covariance.realizations.singles import read_without_mean
 from jaxemu.covariance.scores import Scores
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.fitting.fit import checked_design, fit
@@ -48,9 +49,10 @@ def fit_covariance(
         matrices: A noise-free covariance at each design point.
         realizations: In their place, data vectors at each design point: an array, or a list of
             arrays (r_i, p). There may be far fewer at a point than there are bins. Mocks that
-            share a random seed are recognised, and count as one.
+            share a random seed are recognised, and count as one. A mock of NaN is left out.
         mean: The realizations' true mean at each point. Without it their own mean is used, which
-            costs one degree of freedom at each point.
+            costs one degree of freedom at each point. Where points have one mock each, the mean
+            is fitted over the design, and returned as `cov.mean`.
         method: For matrices, "hmc", "map" or "auto", as in `jaxemu.fit`. For realizations, "auto"
             is "regression", which scores better than "hmc", the posterior of Morrison & Schneider
             (2013), Eq. 3.13.
@@ -76,19 +78,55 @@ def fit_covariance(
         else:
             if preset is not None or repair:
                 raise ValueError("`preset` and `repair` go with `matrices`, not `realizations`.")
-            if method not in ("auto", "regression", "hmc"):
-                raise ValueError(f"method must be 'auto', 'regression' or 'hmc'; got {method!r}.")
-            suite = read_suite(space, design, realizations, mean)
-            design = checked_design(space, suite.theta)
-            estimator = sample_jointly if method == "hmc" else select_regression
-            model, record = estimator(space, suite, seed, progress)
-            record |= {
-                "source": "realizations",
-                "known_mean": mean is not None,
-                "degrees_of_freedom": round(suite.mocks.counts.sum()),
-                "shared_seeds": suite.seeds is not None,
-            }
-    return dataclasses.replace(model, info=Info(record, points=len(design), seed=seed))
+            model, record = _from_mocks(space, design, realizations, mean, method, seed, progress)
+    return dataclasses.replace(model, info=Info(record, points=len(model.theta), seed=seed))
+
+
+def _from_mocks(
+    space: Space,
+    theta: Float[np.ndarray, "n d"],
+    realizations: Any,
+    mean: Any,
+    method: str,
+    seed: int,
+    progress: bool,
+) -> tuple[CovarianceEmulator, dict[str, Any]]:
+    """The model of mock realizations, and its record for `info`. This needs float64."""
+    if method not in ("auto", "regression", "hmc"):
+        raise ValueError(f"method must be 'auto', 'regression' or 'hmc'; got {method!r}.")
+    if isinstance(realizations, Iterator):
+        realizations = list(realizations)
+    groups = as_groups(realizations, len(theta))
+    fitted = None
+    notes: dict[str, Any] = {}
+    if mean is None:
+        suite, fitted, notes = read_without_mean(space, theta, groups, seed, progress)
+    else:
+        suite = read_suite(space, theta, groups, mean)
+    checked_design(space, suite.theta)
+    estimator = sample_jointly if method == "hmc" else select_regression
+    model, record = estimator(space, suite, seed, progress)
+    if fitted is not None:
+        model = dataclasses.replace(model, mean=fitted.model, mean_power=fitted.power or None)
+    return model, record | notes | {
+        "source": "realizations",
+        "known_mean": mean is not None,
+        "fitted_mean": fitted is not None,
+        "degrees_of_freedom": round(suite.mocks.counts.sum()),
+        "missing_mocks": sum(map(len, realizations)) - sum(map(len, groups)),
+        "skipped_rows": _skipped_rows(theta, suite.theta),
+        "shared_seeds": suite.seeds is not None,
+    }
+
+
+def _skipped_rows(given: np.ndarray, kept: np.ndarray) -> list[int]:
+    """The rows of the `given` design that were left out, or merged with an earlier one."""
+    skipped: list[int] = []
+    for row, point in enumerate(given):
+        place = row - len(skipped)
+        if place == len(kept) or (point != kept[place]).any():
+            skipped.append(row)
+    return skipped
 
 
 def _from_matrices(

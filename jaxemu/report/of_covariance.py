@@ -60,7 +60,10 @@ def describe(
         scores += _score_rows(tested, ", test set")
     elif reason := _why_unchecked(space, model.theta):
         findings = verdict.undetermined(f"{reason} At the design points: {findings[0].answer}")
-    numbers = run_numbers(model.info, np.arange(len(model.theta)))
+    skipped = list(model.info.get("skipped_rows", ()))
+    numbers = np.delete(
+        run_numbers(model.info, np.arange(len(model.theta) + len(skipped))), skipped
+    )
     wrong, errors = each_run(space, model.theta, model.info, numbers, by_point, label, suspects)
     findings += [verdict.chains(model.info.get("diagnostics")), wrong]
 
@@ -80,6 +83,8 @@ def describe(
         f"A covariance from {model.info['source']}. Parameters: {len(space.names)}. "
         f"Bins: {model.bins}. Design points: {len(model.theta)}."
     )
+    if model.info.get("single_mocks_unused"):
+        summary += f" Points with one mock are left out. {model.info['single_mocks_unused']}"
     return Content(summary, findings, sections)
 
 
@@ -116,18 +121,34 @@ def _from_realizations(model: CovarianceEmulator) -> _Judgement:
         gain = scores["log_likelihood"] - pooled
         answer = f"{abs(gain):.2g} nats {'better' if gain > 0 else 'worse'} than one pooled matrix."
         detail = f"That is the log-likelihood of a held-out realization ({scores['folds']} folds)."
+        if model.mean_power:
+            detail += f" Both were first scaled by the mean to the power {model.mean_power:g}."
         found = Finding(ACCURACY, "neutral" if gain > 0 else "warning", answer, detail)
     holds = abs(mean - 1) < _CHI2_TOLERANCE + _CHI2_SIGMAS * np.sqrt(2 / (model.bins * freedom))
     detail = f"Held-out realizations have a chi-squared of {mean:.3f} for each bin; 1 is ideal."
     if model.info.get("shared_seeds"):
         detail += f" The mocks share seeds, which leaves {freedom} degrees of freedom."
     bars = Finding(ERROR_BARS, "good" if holds else "warning", "Yes." if holds else "No.", detail)
+    if model.mean is not None:
+        bars = _with_fitted_mean(bars, model.mean.info, model.bins)
     scatter = np.hypot(np.sqrt(2 / (model.bins * counts)), _POINT_SCATTER)
     strays = abs(np.log(chi2 / np.nanmedian(chi2))) > _WRONG_SIGMAS * scatter
     # With one mock of a few bins, a chi-squared near zero is not rare.
     lower = chdtr(model.bins * counts, model.bins * counts * chi2 / mean)
     suspects = np.flatnonzero(strays & (np.minimum(lower, 1 - lower) * len(chi2) < _BY_CHANCE))
     return [found, bars], chi2, "chi-squared for each bin", suspects
+
+
+def _with_fitted_mean(bars: Finding, mean: Mapping[str, Any], bins: int) -> Finding:
+    """The finding on the error bars, where the residuals are about a mean of the same mocks."""
+    detail = (
+        f"{bars.detail} The mean was fitted to the same mocks, and took "
+        f"{mean['spent_degrees_of_freedom']:.0f} degrees of freedom. Its own error adds about "
+        f"{mean['error_chi2'] / bins:.2g} for each bin, unless a likelihood includes that error."
+    )
+    if mean["doubt"]:
+        return Finding(ERROR_BARS, "warning", "In doubt.", f"{mean['doubt']} {detail}")
+    return bars._replace(detail=detail)
 
 
 def _unseen_ratio(space: Space, theta: np.ndarray) -> float:

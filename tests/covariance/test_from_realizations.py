@@ -49,7 +49,8 @@ def test_fewer_realizations_than_bins_with_ragged_counts_and_an_estimated_mean(t
             toy.mocks(toy.matrices, 7, seed)
             + 5 * np.sqrt(np.einsum("nii->ni", toy.matrices))[:, None]
         )
-        model = fit(toy.space, toy.theta, [rows[:n] for rows, n in zip(y, counts, strict=True)])
+        with pytest.warns(UserWarning, match="points with one mock are left out"):
+            model = fit(toy.space, toy.theta, [own[:n] for own, n in zip(y, counts, strict=True)])
         assert (model.info["degrees_of_freedom"], model.info["points"]) == (42, 12)
         kls.append(np.median(kl_divergence(toy.truth(toy.test), predicted(model, toy.test))))
         chi2.append(chi2_per_bin(toy.truth(toy.test), predicted(model, toy.test)))
@@ -186,7 +187,8 @@ def spoiled(y, index, value):
             "Bin 5 is a linear combination",
         ),
         (lambda y: np.tile(y, 250), {}, "up to 1,999 bins"),
-        (lambda y: y[:, :1], {}, "spends one realization"),
+        (lambda y: [*y[:2], *y[2:, :0]], {}, "spends one realization"),
+        (lambda y: y[:, :1], {}, "too few design points with one mock each"),
         (lambda y: y, {"mean": np.zeros((8, 16))}, r"shape \(16, 8\)"),
         (lambda y: y, {"preset": "paper"}, "go with `matrices`"),
         (lambda y: y, {"method": "map"}, "method must be"),

@@ -22,6 +22,7 @@ LEAST_DOF = 12  # degrees of freedom in the whole suite
 SMALLEST_VARIANCE = 1e-12
 _MEAN_ROUNDING = 1e-13  # residuals under this share of the data are the rounding error of the mean
 _LEAST_SHARE = 0.1  # a point whose mean leaves less of its mocks' weight holds copies of one mock
+_SAMPLED_POINTS = 2000  # of a larger design, among which shared seeds are sought first
 _WHOLE_NUMBER = 1e-3  # how near to an integer a multiple of a lattice's step must be
 
 
@@ -72,7 +73,12 @@ class Mocks(NamedTuple):
     def fit_to(self, roots: Float[np.ndarray, "*n p p"]) -> Float[np.ndarray, "n 2"]:
         """Each point's log-likelihood and chi^2 under the covariances roots @ roots^T."""
         scale = np.linalg.norm(roots, axis=-1, keepdims=True)
-        chi2 = (np.linalg.solve(roots / scale, self.rows.mT / scale) ** 2).sum((1, 2))
+        columns = self.rows.mT / scale
+        if roots.ndim == 2:  # one factorisation then serves all the points
+            white = np.linalg.solve(roots / scale, np.hstack(list(columns)))
+            chi2 = (white**2).sum(0).reshape(len(columns), -1).sum(1)
+        else:
+            chi2 = (np.linalg.solve(roots / scale, columns) ** 2).sum((1, 2))
         log_det = 2 * (np.linalg.slogdet(roots / scale)[1] + np.log(scale).sum((-2, -1)))
         constant = self.rows.shape[-1] * math.log(2 * math.pi)
         return np.c_[-0.5 * (chi2 + self.counts * (log_det + constant)), chi2]
@@ -80,18 +86,22 @@ class Mocks(NamedTuple):
 
 def read_mocks(realizations: Any, mean: Any, points: int) -> Mocks:
     """Check (n, n_r, p) realizations, or a ragged list, and take away the known or sample mean."""
-    groups = _as_groups(realizations, points)
-    require_size(points, groups[0].shape[1])
+    groups = as_groups(realizations, points)
     counts = np.array([max(len(group) - (mean is None), 0) for group in groups], float)
     rows = Mocks.of(_residuals(groups, mean), counts).rows
     size = np.array([np.linalg.norm(group, axis=0, keepdims=True) for group in groups])
     rows *= np.linalg.norm(rows, axis=1, keepdims=True) > _MEAN_ROUNDING * size
-    constant = np.flatnonzero(~rows.any((0, 1)))
-    if counts.any() and len(constant):
-        raise ValueError(f"Bins {constant.tolist()} do not vary between realizations: drop them.")
+    if counts.any():
+        require_varying(np.count_nonzero(rows, (0, 1)) > 0)
     if len(frozen := np.flatnonzero((counts > 0) & ~rows.any((1, 2)))):
         raise ValueError(f"The realizations at design points {frozen.tolist()} have no scatter.")
     return Mocks(rows, counts)
+
+
+def require_varying(varies: Bool[np.ndarray, " p"]) -> None:
+    """Refuse bins that are the same in every realization."""
+    if len(constant := np.flatnonzero(~varies)):
+        raise ValueError(f"Bins {constant.tolist()} do not vary between realizations: drop them.")
 
 
 def _residuals(groups: list[np.ndarray], mean: Any) -> list[np.ndarray]:
@@ -105,27 +115,49 @@ def _residuals(groups: list[np.ndarray], mean: Any) -> list[np.ndarray]:
     return [group - own for group, own in zip(groups, np.broadcast_to(means, shape), strict=True)]
 
 
-def _as_groups(realizations: Any, points: int) -> list[np.ndarray]:
-    """One checked array (r, p) for each design point."""
+def as_groups(realizations: Any, points: int) -> list[np.ndarray]:
+    """One checked array (r, p) for each design point, without the mocks that are wholly missing."""
     expected = "an array (points, realizations, bins) or a list of arrays (realizations, bins)"
     if not np.iterable(realizations) or isinstance(realizations, str):
         raise ValueError(f"`realizations` must be {expected}.")
-    groups = [finite_array(group, f"realizations[{i}]") for i, group in enumerate(realizations)]
+    groups = [_present(group, f"realizations[{i}]") for i, group in enumerate(realizations)]
     if len(groups) != points:
         raise ValueError(
             f"There are {points} design points but {len(groups)} sets of realizations."
         )
     for index, group in enumerate(groups):
         if group.ndim != 2 or group.shape[1] == 0:
+            hint = " For one mock at each point, pass y[:, None]." if group.ndim == 1 else ""
             raise ValueError(
-                f"`realizations` must be {expected}; realizations[{index}] has shape {group.shape}."
+                f"`realizations` must be {expected}; realizations[{index}] has shape "
+                f"{group.shape}.{hint}"
             )
         if group.shape[1] != groups[0].shape[1]:
             raise ValueError(
                 f"realizations[{index}] has {group.shape[1]} bins, "
                 f"but realizations[0] has {groups[0].shape[1]}."
             )
+    require_size(points, groups[0].shape[1])
     return groups
+
+
+def _present(group: Any, label: str) -> np.ndarray:
+    """One point's mocks in float64. A mock of nothing but NaN is a failed run, and is dropped."""
+    try:
+        array = group if type(group) is np.ndarray else np.ma.asarray(group)
+        array = np.ma.filled(array.astype(float, casting="same_kind"), np.nan)
+    except (TypeError, ValueError):
+        return finite_array(group, label)  # which says what is wrong
+    missing = np.isnan(array)
+    if array.ndim != 2 or not missing.any():
+        return finite_array(array, label)
+    failed = missing.sum(1) == array.shape[1]
+    if len(gaps := np.argwhere(missing & ~failed[:, None])):
+        raise ValueError(
+            f"{label} has a missing value (NaN or masked) at index {gaps[0].tolist()}. A "
+            "covariance needs whole mocks: drop that bin, or make the mock all NaN to leave it out."
+        )
+    return finite_array(array[~failed], label)
 
 
 Chosen = Bool[np.ndarray, " mocks"]
@@ -161,7 +193,7 @@ class Suite(NamedTuple):
 
 def read_suite(space: Space, theta: np.ndarray, realizations: Any, mean: Any) -> Suite:
     """Check the mocks and find their seeds; ValueError if they cannot determine a covariance."""
-    groups = _as_groups(realizations, len(theta))
+    groups = as_groups(realizations, len(theta))
     mocks = read_mocks(groups, mean, len(theta))
     used = np.flatnonzero(mocks.counts)
     if len(used) < LEAST_POINTS or mocks.counts.sum() < LEAST_DOF:
@@ -174,7 +206,7 @@ def read_suite(space: Space, theta: np.ndarray, realizations: Any, mean: Any) ->
     residuals = [residuals[i] for i in used]
     own_mean = mean is None
     dithered = _residuals(_dithered(residuals, np.concatenate(groups)), None if own_mean else 0)
-    seeds = find_seeds(space.to_unit(theta[used]), dithered, own_mean)
+    seeds = _seeds_of(space.to_unit(theta[used]), dithered, own_mean)
     suite = Suite(theta[used], mocks.select(used), residuals, own_mean, seeds)
     if seeds is None:
         return suite
@@ -188,6 +220,17 @@ def read_suite(space: Space, theta: np.ndarray, realizations: Any, mean: Any) ->
     if len(copied := used[mocks.counts == 0]):
         raise ValueError(f"The mocks at design points {copied.tolist()} all repeat one seed.")
     return suite._replace(mocks=mocks)
+
+
+def _seeds_of(unit: np.ndarray, residuals: list[np.ndarray], own_mean: bool) -> Seeds | None:
+    """`find_seeds`, whose cost grows as n^2. A large design is searched only if a sample shares."""
+    if len(unit) > _SAMPLED_POINTS:
+        # The points with the most mocks come first, and the others in random order.
+        ties = np.random.default_rng(0).random(len(unit))
+        sample = np.sort(np.argsort(ties - [len(own) for own in residuals])[:_SAMPLED_POINTS])
+        if find_seeds(unit[sample], [residuals[i] for i in sample], own_mean) is None:
+            return None
+    return find_seeds(unit, residuals, own_mean)
 
 
 def _dithered(residuals: list[np.ndarray], values: np.ndarray) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.linalg import blas, lapack, solve_triangular
 
+from jaxemu.covariance.realizations.factors import factor_root
 from jaxemu.covariance.realizations.mocks import SMALLEST_VARIANCE
 
 _ROW_PRIOR = 2.0  # pseudo-counts that hold each row's scale near 1
@@ -44,17 +45,21 @@ class Pooled(NamedTuple):
     used: Float[np.ndarray, "p p"]  # the degrees of freedom that each coefficient takes
     unexplained: Float[np.ndarray, " p"]
     log_evidence: float
+    factors: int = 0  # with any, the estimate is averaged with a factor analysis of so many modes
 
     def root(self) -> Float[np.ndarray, "p p"]:
         """The Cholesky factor of the best estimate."""
-        return np.sqrt(np.diag(self.moments))[:, None] * self._unit_root()
+        return self._with_factors(self._unit_root(), 1.0)
 
     def predictive_root(self) -> Float[np.ndarray, "p p"]:
         """The Cholesky factor of the posterior predictive covariance, which is wider than `root`.
 
         Without shrinkage, each row has the variance of its Student-t distribution.
         """
-        return self.root() * np.sqrt(self.dof / (_spare_dof(self.dof, self.used.sum(1)) - 2))
+        widening = self.dof / (_spare_dof(self.dof, self.used.sum(1)) - 2)
+        # A bin's loading on each factor is uncertain, and has also made its residual too small.
+        of_factors = self.dof / (_spare_dof(self.dof, np.array(2 * self.factors)) - 2)
+        return self._with_factors(self._unit_root() * np.sqrt(widening), float(of_factors))
 
     def error(self) -> Float[np.ndarray, "p p"]:
         """The uncertainty: the true Cholesky factor is root @ (I + error * standard normal)."""
@@ -70,7 +75,20 @@ class Pooled(NamedTuple):
 
     def refit(self, moments: Float[np.ndarray, "p p"], dof: float) -> "Pooled":
         """The estimate from a similar sample covariance, starting at these scales."""
-        return _improve(_regress(moments, dof, _updated_scales(self)), steps=1)
+        fit = _improve(_regress(moments, dof, _updated_scales(self)), steps=1)
+        return fit._replace(factors=self.factors)
+
+    def _with_factors(self, root: np.ndarray, widening: float) -> Float[np.ndarray, "p p"]:
+        """The Cholesky factor in the bins' units, after any averaging with the factor analysis.
+
+        The two estimates err in different ways, so their average is better than either.
+        """
+        if self.factors:
+            own = 1 / (np.linalg.inv(root) ** 2).sum(0)
+            other = factor_root(_correlation(self.moments), self.factors, own) * widening**0.5
+            upper = np.linalg.qr(np.c_[root, other].T / 2**0.5).R
+            root = upper.T * np.sign(np.diag(upper))
+        return np.sqrt(np.diag(self.moments))[:, None] * root
 
     def _unit_root(self) -> Float[np.ndarray, "p p"]:
         lower = np.eye(len(self.phi)) - self.phi

@@ -26,6 +26,7 @@ from jaxemu.covariance.realizations.slopes import Features, Slopes, fit_slopes
 ORDERS = ("constant", "linear", "damped", "curved")
 _QUADRATIC_DIRECTIONS = 6  # how many of the leading directions get quadratic terms
 _CUBIC_DIRECTIONS = 2  # and cubic ones
+_POINTS_AT_ONCE = 256
 _LEAST_DOF = 8  # heavy tails lower the effective degrees of freedom, but not below this
 
 # Where the prior variances of the curved fit's slopes start. The evidence moves them from there.
@@ -52,16 +53,23 @@ class Regression(NamedTuple):
         """Square roots of the predicted matrices."""
         return gcd.roots_in_frame(self.root, self.components(theta))
 
+    def fit_to(self, theta: Float[np.ndarray, "n d"], mocks: Mocks) -> Float[np.ndarray, "n 2"]:
+        """`Mocks.fit_to` for the predicted matrices, a few points at a time to save memory."""
+        parts = np.array_split(np.arange(len(theta)), 1 + len(theta) // _POINTS_AT_ONCE)
+        return np.vstack([mocks.select(part).fit_to(self.roots(theta[part])) for part in parts])
+
     def model(self, space: Space, theta: Float[np.ndarray, "n d"]) -> CovarianceEmulator:
         error = FrameError(self.rotation, self.pooled.error())
         return CovarianceEmulator(space, theta, Frame.of(self.root), self.components, error)
 
 
-def regress(space: Space, theta: np.ndarray, mocks: Mocks) -> Iterator[Regression]:
-    """The fit of each of ORDERS in turn."""
+def regress(
+    space: Space, theta: np.ndarray, mocks: Mocks, factors: int = 0
+) -> Iterator[Regression]:
+    """The fit of each of ORDERS in turn. `factors` is as in `Pooled`."""
     total = mocks.counts.sum()
     dimensions = theta.shape[1]
-    pooled = shrink(mocks.pooled(), total)
+    pooled = shrink(mocks.pooled(), total)._replace(factors=factors)
     constant = _constant(space, pooled)
     yield constant
 

@@ -12,10 +12,13 @@ from jaxemu.core.progress import progress
 from jaxemu.core.space import Space
 from jaxemu.covariance.emulator import CovarianceEmulator
 from jaxemu.covariance.realizations.mocks import Mocks, Suite
+from jaxemu.covariance.realizations.pilot import amplitudes
+from jaxemu.covariance.realizations.pooled import shrink
 from jaxemu.covariance.realizations.regression import ORDERS, regress
 from jaxemu.covariance.realizations.seeds import Seeds
 
 FOLDS = 5
+_FACTORS = (0, 1, 2, 4, 8)
 
 
 class Fold(NamedTuple):
@@ -124,25 +127,58 @@ def select_regression(
     """The regression that best predicts held-out mocks, and its record for `info`."""
     theta = suite.theta
     folds = Folds.of(suite, seed)
+    factors = choose_factors(space, suite, folds)
     fits = np.zeros((len(ORDERS), len(theta), 2))
     steps = (len(folds.folds) + 1) * len(ORDERS)
     with progress("Fitting the covariance", steps, show_progress) as tick:
         candidates = []
         # The full fit comes first, because it refuses mocks that cannot be fitted.
-        for fit in regress(space, theta, suite.mocks):
+        for fit in regress(space, theta, suite.mocks, factors):
             candidates.append(fit)
             tick(1)
         for training, test in folds.folds:
-            orders = regress(space, theta[training.used], training.select(training.used))
+            orders = regress(space, theta[training.used], training.select(training.used), factors)
             for order, fit in enumerate(orders):
-                fits[order, test.used] += test.select(test.used).fit_to(fit.roots(theta[test.used]))
+                fits[order, test.used] += fit.fit_to(theta[test.used], test.select(test.used))
                 tick(1)
     likelihoods = fits[..., 0].sum(1) / folds.counts.sum()
     best = choose_order(fits[..., 0])
     scores = folds.summary(fits[best])
     scores["log_likelihood_by_order"] = dict(zip(ORDERS, likelihoods, strict=True))
-    record = {"method": "regression", "order": ORDERS[best], "diagnostics": None}
+    record = {
+        "method": "regression",
+        "order": ORDERS[best],
+        "factors": factors,
+        "diagnostics": None,
+    }
     return candidates[best].model(space, theta), record | {"cross_validation": scores}
+
+
+def choose_factors(space: Space, suite: Suite, folds: Folds) -> int:
+    """How many factors best help one matrix to predict held-out mocks, at a common amplitude.
+
+    They must beat none by a standard error. They are tried only where most points have one mock,
+    since elsewhere the trial would be a large part of the fit's time.
+    """
+    if np.median(suite.mocks.counts) > 1:
+        return 0
+    sigmas = np.linalg.norm(suite.mocks.rows, axis=1) / np.sqrt(suite.mocks.counts)[:, None]
+    size = amplitudes(space.to_unit(suite.theta), sigmas)[..., None]
+    choices = [count for count in _FACTORS if 2 * count < folds.folds[0].test.rows.shape[-1]]
+    likelihoods = np.zeros((len(choices), len(size)))
+    for fold in folds.folds:
+        training, test = (part._replace(rows=part.rows / size) for part in fold)
+        pooled = shrink(training.pooled(), training.counts.sum())
+        for own, count in zip(likelihoods, choices, strict=True):
+            root = pooled._replace(factors=count).predictive_root()
+            own[test.used] += test.select(test.used).fit_to(root)[:, 0]
+    best = int(likelihoods.sum(1).argmax())
+    return choices[best] if _is_sure(likelihoods[best] - likelihoods[0]) else 0
+
+
+def _is_sure(lead: Float[np.ndarray, " n"]) -> bool:
+    """Whether the sum of the points' leads reaches its standard error."""
+    return bool(lead.sum() >= lead.std() * len(lead) ** 0.5)
 
 
 def choose_order(likelihoods: Float[np.ndarray, "orders n"]) -> int:
@@ -153,6 +189,5 @@ def choose_order(likelihoods: Float[np.ndarray, "orders n"]) -> int:
     """
     best = int(likelihoods.sum(1).argmax())
     damped = ORDERS.index("damped")
-    lead = likelihoods[best] - likelihoods[damped]
-    doubtful = ORDERS[best] != "constant" and lead.sum() < lead.std() * len(lead) ** 0.5
+    doubtful = ORDERS[best] != "constant" and not _is_sure(likelihoods[best] - likelihoods[damped])
     return damped if doubtful else best

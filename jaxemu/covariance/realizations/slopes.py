@@ -8,6 +8,7 @@ and preconditions every step.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from jaxemu.covariance.realizations.mocks import Mocks
 _SWEEPS = 12  # rounds of steps in phi, d and the priors
 _D_STEPS = 3  # in each sweep
 _PHI_STEPS = 2
+_CHUNK = 1024  # single mocks at a time
 _SCALE_PRIOR = 0.5  # pseudo-counts that slow the scales which the data say little about
 _DISPERSION_PRIOR = 4.0  # pseudo-counts that hold the overdispersion near its Gaussian value of 1
 _LEAST_SPARE = 0.25  # of the degrees of freedom, which caps the variance inflation at 4
@@ -64,7 +66,7 @@ def fit_slopes(mocks: Mocks, features: Features, log_amplitude: Float[np.ndarray
         phi.step(d.weights())
         d.step(phi.squares())
     rescale = np.sqrt(d.weights() * phi.variance_inflation() * d.variance_inflation())
-    central = Mocks(phi.residuals * rescale[:, None], mocks.counts)
+    central = Mocks(phi.residuals() * rescale[:, None], mocks.counts)
     return Slopes(d.ridge, phi.ridge, central, phi.dispersion)
 
 
@@ -176,39 +178,46 @@ class _FitOfPhi:
     """Preconditioned gradient ascent for the slopes of phi, with a line search in each row."""
 
     def __init__(self, mocks: Mocks, features: Features) -> None:
-        self.features = features.values
-        self.data, self.counts = mocks
-        self.bins = self.data.shape[-1]
+        self.counts = mocks.counts
+        self.shape = mocks.rows.shape
+        self.bins = mocks.rows.shape[-1]
         self.row, self.column = lower_indices(self.bins)
-        self.flat_index = self.row * self.bins + self.column
-        self.phi = np.zeros((len(self.data), self.bins**2))  # reused, since it is large
+        single = ~mocks.rows[:, 1:].any((1, 2))
+        self.blocks = [
+            kind(mocks, features.values, np.flatnonzero(points))
+            for kind, points in ((_SingleMocks, single), (_Block, ~single))
+            if points.any()
+        ]
+        self.data_squares = (mocks.rows**2).sum(1)
         lag = _octave(self.row - self.column - 1)
         scale = _PHI_START * _PHI_DECAY**lag
         self.ridge = Ridge(features, self.counts, [lag, _octave(self.column)], scale)
-        self.residuals = self.data.copy()
         self.used = np.zeros(self.bins)  # degrees of freedom, in each row
         self.dispersion = 1.0
 
     def step(self, weights: Float[np.ndarray, "n p"]) -> None:
         """Fit phi, given the `weights` exp(-d)."""
-        self.weights = weights
-        information = weights.T @ (self.data**2).sum(1) / self.counts.sum()
+        for block in self.blocks:
+            block.weights = weights[block.points]
+        information = weights.T @ self.data_squares / self.counts.sum()
         information /= self.variance_inflation()[:, None]
         self.ridge.prepare(information[self.row, self.column] / self.dispersion)
         self.used = self._by_row(self.ridge.used)
         for _ in range(_PHI_STEPS):
-            gradient, step = self.ridge.newton(self.features.T @ self._scores() / self.dispersion)
-            change = self._predict(step)
-            curvature = ((change**2).sum(1) * weights).sum(0) / self.dispersion
-            curvature += self._by_row(step**2 * self.ridge.precision)
+            score = np.sum([block.score() for block in self.blocks], axis=0)
+            gradient, step = self.ridge.newton(score / self.dispersion)
+            changes = [(block, block.predict(step)) for block in self.blocks]
+            curvature = self._by_row(step**2 * self.ridge.precision)
+            for block, change in changes:
+                curvature += ((change**2).sum(1) * block.weights).sum(0) / self.dispersion
             length = self._by_row(gradient * step) / np.maximum(curvature, 1e-300)
             self.ridge.mean += step * length[self.row]
-            self.residuals -= change * length
+            for block, change in changes:
+                block.residuals -= change * length
 
     def update_prior(self) -> None:
-        expected = self.counts[:, None] * self.weights[:, self.row] / self.weights[:, self.column]
-        free = expected.size - self.ridge.used.sum()
-        scatter = (self._scores() ** 2 / expected).sum()
+        free = len(self.counts) * len(self.row) - self.ridge.used.sum()
+        scatter = sum(block.scatter() for block in self.blocks)
         self.dispersion = max(1.0, (scatter + _DISPERSION_PRIOR) / (free + _DISPERSION_PRIOR))
         self.ridge.update_prior()
 
@@ -216,19 +225,93 @@ class _FitOfPhi:
         """The factor by which fitting phi has shrunk each bin's residual variance."""
         return 1 / np.maximum(1 - self.used / self.counts.sum(), _LEAST_SPARE)
 
+    def residuals(self) -> Float[np.ndarray, "n r p"]:
+        """What phi leaves of each realization."""
+        rows = np.zeros(self.shape)
+        for block in self.blocks:
+            rows[block.points, : block.data.shape[1]] = block.residuals
+        return rows
+
     def squares(self) -> Float[np.ndarray, "n p"]:
         """The sums of squares that d has to explain."""
-        return (self.residuals**2).sum(1) * self.variance_inflation()
+        squares = np.empty_like(self.data_squares)
+        for block in self.blocks:
+            squares[block.points] = (block.residuals**2).sum(1)
+        return squares * self.variance_inflation()
 
-    def _scores(self) -> Float[np.ndarray, "n m"]:
+    def _by_row(self, values: Float[np.ndarray, "f m"]) -> Float[np.ndarray, " p"]:
+        return np.bincount(self.row, values.sum(0), self.bins).astype(float)
+
+
+class _Block:
+    """The sums over realizations that `_FitOfPhi` needs, for some of the design points."""
+
+    weights: Float[np.ndarray, "n p"]
+
+    def __init__(self, mocks: Mocks, features: np.ndarray, points: Int[np.ndarray, " n"]) -> None:
+        self.points = points
+        self.features = features[points]
+        self.counts = mocks.counts[points]
+        depth = 1 + np.flatnonzero(mocks.rows[points].any((0, 2))).max(initial=0)
+        self.data = mocks.rows[points, :depth]
+        self.residuals = self.data.copy()
+        self.bins = self.data.shape[-1]
+        self.row, self.column = lower_indices(self.bins)
+        self.flat_index = self.row * self.bins + self.column
+
+    def score(self) -> Float[np.ndarray, "f m"]:
+        """The derivative of the log-likelihood by the slopes."""
+        return self.features.T @ self._by_point()
+
+    def scatter(self) -> float:
+        """The sum of the squared derivatives by each point's phi, over their Gaussian variances."""
+        expected = self.counts[:, None] * self.weights[:, self.row] / self.weights[:, self.column]
+        return float((self._by_point() ** 2 / expected).sum())
+
+    def predict(self, slopes: Float[np.ndarray, "f m"]) -> Float[np.ndarray, "n r p"]:
+        """What these slopes of phi predict for each bin, from the bins before it."""
+        self._phi[:, self.flat_index] = self.features @ slopes
+        return self.data @ self._phi.reshape(-1, self.bins, self.bins).mT
+
+    @cached_property
+    def _phi(self) -> Float[np.ndarray, "n p*p"]:
+        """Room for phi at each point, which is reused because it is large."""
+        return np.zeros((len(self.data), self.bins**2))
+
+    def _by_point(self) -> Float[np.ndarray, "n m"]:
         """The derivative of the log-likelihood by each element of phi, at each point."""
         products = (self.residuals * self.weights[:, None]).mT @ self.data
         return products.reshape(len(products), -1).take(self.flat_index, axis=1)
 
-    def _predict(self, slopes: np.ndarray) -> Float[np.ndarray, "n r p"]:
-        """What these slopes of phi predict for each bin, from the bins before it."""
-        self.phi[:, self.flat_index] = self.features @ slopes
-        return self.data @ self.phi.reshape(-1, self.bins, self.bins).mT
 
-    def _by_row(self, values: Float[np.ndarray, "f m"]) -> Float[np.ndarray, " p"]:
-        return np.bincount(self.row, values.sum(0), self.bins).astype(float)
+class _SingleMocks(_Block):
+    """The same sums for points with one mock each, without a p x p matrix for each point."""
+
+    def score(self) -> Float[np.ndarray, "f m"]:
+        weighted = self.residuals[:, 0] * self.weights
+        total = np.zeros((self.bins, self.bins, self.features.shape[1]))
+        for part, features, data in self._chunks:
+            own = weighted[part].T.copy()
+            for j in range(1, self.bins):
+                total[j, :j] += data[:j] @ (features * own[j]).T
+        return total[self.row, self.column].T
+
+    def scatter(self) -> float:
+        earlier = (self.data[:, 0] ** 2 * self.weights).cumsum(1)[:, :-1]
+        own = self.residuals[:, 0, 1:] ** 2 * self.weights[:, 1:]
+        return float((own * earlier / self.counts[:, None]).sum())
+
+    def predict(self, slopes: Float[np.ndarray, "f m"]) -> Float[np.ndarray, "n 1 p"]:
+        by_row = np.zeros((self.bins, len(slopes), self.bins))
+        by_row[self.row, :, self.column] = slopes.T
+        predicted = np.zeros((self.bins, len(self.data)))
+        for part, features, data in self._chunks:
+            for j in range(1, self.bins):
+                predicted[j, part] = np.einsum("fn,fn->n", by_row[j, :, :j] @ data[:j], features)
+        return predicted.T[:, None]
+
+    @cached_property
+    def _chunks(self) -> list[tuple[slice, Float[np.ndarray, "f c"], Float[np.ndarray, "p c"]]]:
+        """The points in runs that fit in the cache, each with its features and its data."""
+        parts = [slice(start, start + _CHUNK) for start in range(0, len(self.data), _CHUNK)]
+        return [(own, self.features[own].T.copy(), self.data[own, 0].T.copy()) for own in parts]
