@@ -60,6 +60,18 @@ def principal_components(
     return Basis(mean, scale, matmul(weights.T, standard) * scale / len(y)), weights
 
 
+@jax.jit(static_argnames="each_output")
+def separate_outputs(
+    y: Float[AnyArray, "n m"], each_output: bool = False
+) -> tuple[Basis, Float[Array, "n m"]]:
+    """As `principal_components`, but each vector holds one output. The largest comes first."""
+    standard, mean, scale = standardise(y, each_output)
+    spread = standard.std(0)
+    order = jnp.argsort(-spread)
+    weights = standard / jnp.where(spread > 0, spread, 1.0)
+    return Basis(mean, scale, jnp.diag(spread * scale)[order]), weights[:, order]
+
+
 @jax.jit
 def dual_vectors(basis: Basis) -> Float[Array, "m q"]:
     """The matrix that takes centred outputs to their least-squares weights (Eq. B9)."""

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
-from scipy.spatial.distance import cdist
+from jaxtyping import Float
 
 from jaxemu._jax.precision import matmul
 from jaxemu.core.checks import require_integer
@@ -15,6 +14,7 @@ from jaxemu.design.generation import sobol
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.gp import Hyperparameters
 from jaxemu.gp.algebra import condition
+from jaxemu.gp.hold_outs import spread_runs
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.gp.process import spans
 
@@ -85,7 +85,7 @@ def _posteriors(model: Emulator, unit: np.ndarray, probes: np.ndarray) -> list[_
     process = layer.process
     count = len(unit)
     importance = layer.basis.eigenvalues * layer.uncertainty.value.scale
-    kept = _spread_out(np.asarray(process.x)[:, : unit.shape[1]], _MOST_KNOWN)
+    kept = spread_runs(np.asarray(process.x)[:, : unit.shape[1]], _MOST_KNOWN)
     x = process.x[kept]
     kernels = []
     with jax.enable_x64():
@@ -99,21 +99,6 @@ def _posteriors(model: Emulator, unit: np.ndarray, probes: np.ndarray) -> list[_
             kernels.append(_KernelPosterior(*blocks, noise, float(importance[span].sum())))
     errors = np.array([kernel.importance * abs(kernel.among.trace()) for kernel in kernels])
     return [kernels[i] for i in np.flatnonzero(errors >= _NEGLIGIBLE * errors.max())]
-
-
-def _spread_out(points: Float[np.ndarray, "n d"], most: int) -> Int[np.ndarray, " kept"]:
-    """At most so many of the rows, each the farthest from those before it.
-
-    A random choice would leave holes of its own, and new runs would be proposed in those.
-    """
-    if len(points) <= most:
-        return np.arange(len(points))
-    kept = [0]
-    distance = np.full(len(points), np.inf)
-    while len(kept) < most:
-        distance = np.minimum(distance, cdist(points[kept[-1:]], points, "sqeuclidean")[0])
-        kept.append(int(distance.argmax()))
-    return np.unique(kept)
 
 
 @jax.jit(static_argnums=(0, 5))

@@ -104,7 +104,7 @@ class Emulator(Model, kind="emulator"):
         if is_traced((self, y, hyper)) and not jax.enable_x64.value:
             raise ValueError("Tracing `condition` needs float64: enter jax.enable_x64() outermost.")
         with jax.enable_x64():
-            y = runs.y if y is None else checked_outputs(y, self.transform, runs.y.shape)
+            y = None if y is None else checked_outputs(y, self.transform, runs.y.shape)
             layers, runs = reconditioned(self.layers, runs, y, hyper, self.transform)
             if not is_traced(layers):
                 layers, runs = jax.device_get((layers, runs))

@@ -44,6 +44,8 @@ class Layer(Stored, kind="layer"):
     uncertainty: Float64[Uncertainty]
     # The weights of each run as the other runs predict them, and their standard deviations
     held_out: Float[AnyArray, "2 n q"] | None = None
+    # The runs in the kernel's coordinates, if the processes keep only some of them
+    design: Float[AnyArray, "n f"] | None = None
     # A file leaves out these three, and `restore` computes them.
     mean: Any = None  # a Float64[Mean]
     draws: Any = None  # the same for each draw of the hyperparameters, stacked
@@ -69,6 +71,11 @@ class Layer(Stored, kind="layer"):
             ((self.label, "basis"), len(self.basis.vectors)),
             ((self.label, "truncation"), len(self.tail)),
         )
+
+    @property
+    def truncation(self) -> Float[AnyArray, " m"]:
+        """The variance of each output's truncation error."""
+        return (self.tail**2).sum(0) + self.rest**2
 
     @property
     def input_map(self) -> InputMap:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxemu._jax.precision import Float64, matmul
 from jaxemu._jax.tracing import is_traced, namespace
@@ -18,6 +18,8 @@ from jaxemu.gp import GaussianProcess, Hyperparameters
 from jaxemu.gp.hold_outs import NEVER, HoldOuts, held_out_of_groups, hold_outs, same_runs
 from jaxemu.gp.uncertainty import Uncertainty
 
+MAX_CONDITIONED_RUNS = 10_000  # `condition` is exact, so its memory grows as their square
+
 
 class Runs(Stored, kind="runs"):
     """What an emulator keeps of its training, for validation and conditioning."""
@@ -28,6 +30,27 @@ class Runs(Stored, kind="runs"):
     weight_noise: Float[np.ndarray, "groups n"]  # the variance of their known noise
     posterior: Hyperparameters | None  # with a leading axis over draws
     baseline_vectors: tuple[np.ndarray, ...] = ()  # of each baseline layer, before co-kriging
+    # The `weights` and `weight_noise` of each further layer that was fitted to these runs
+    further: tuple[tuple[np.ndarray, np.ndarray], ...] | None = None
+    missing: Bool[np.ndarray, "n *shape"] | None = None  # only in a file, which cannot hold NaN
+
+    def compact(self) -> "Runs":
+        missing = np.isnan(self.y)
+        if not missing.any():
+            return self
+        return dataclasses.replace(self, y=np.nan_to_num(self.y), missing=missing)
+
+    def restore(self) -> "Runs":
+        if self.missing is None:
+            return self
+        y = np.where(self.missing, np.nan, self.y)
+        y.flags.writeable = False
+        return dataclasses.replace(self, y=y, missing=None)
+
+    def of_layers(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """The weights and their noise, by the index of each layer that was fitted to the runs."""
+        further = enumerate(self.further or (), 1 + len(self.baseline_vectors))
+        return {0: (self.weights, self.weight_noise), **dict(further)}
 
 
 def checked_outputs(
@@ -120,7 +143,10 @@ def held_out_weights(layer: Layer, runs: Runs | None) -> Float[np.ndarray, "2 n 
 
 
 def in_closed_form(layer: Layer, runs: Runs | None, ways: HoldOuts) -> Float[np.ndarray, "2 n q"]:
-    """`held_out_weights` for these ways of holding runs out, with the layer's own kernels."""
+    """`held_out_weights` for these ways of holding runs out, with the layer's own kernels.
+
+    A network has seen the runs, so it is left out.
+    """
     process = layer.process
     with jax.enable_x64():
         if runs is None:
@@ -131,9 +157,11 @@ def in_closed_form(layer: Layer, runs: Runs | None, ways: HoldOuts) -> Float[np.
         else:
             weights = runs.weights
             noise = runs.weight_noise
-        mean, variance = held_out_of_groups(process, weights, noise, ways).hardest()
+        kernels = process.kernel, process.hyper, process.sizes
+        mean, variance = held_out_of_groups(*kernels, process.x, weights, noise, ways).hardest()
     scale = layer.uncertainty.value.scale
-    if len(layer.uncertainty.value.anchors) < len(mean):  # that scale is for the anchors' variance
+    # That scale is for another variance, and for the errors that a network leaves.
+    if len(layer.uncertainty.value.anchors) < len(mean) or process.network is not None:
         scale = ((weights - mean) ** 2 / variance).mean(0)
     return np.array([mean, np.sqrt(scale * np.maximum(variance - process.per_component(noise), 0))])
 
@@ -147,7 +175,8 @@ def runs_at(layer: Layer, theta: Float[np.ndarray, "rows d"]) -> Int[np.ndarray,
 
 def _design(layer: Layer) -> Float[np.ndarray, "n d"]:
     """The layer's runs in the kernel's coordinates, which is all that a baseline keeps of them."""
-    return np.asarray(layer.process.x)[:, : len(layer.space.names)]
+    kept = layer.process.x if layer.design is None else layer.design
+    return np.asarray(kept)[:, : len(layer.space.names)]
 
 
 def predicted_weights(
@@ -181,34 +210,59 @@ def leave_one_out(
 def reconditioned(
     layers: tuple[Layer, ...], runs: Runs, y: Any, hyper: Any, transform: str | None
 ) -> tuple[tuple[Layer, ...], Runs]:
-    """The layers and runs for the outputs `y`, and for `hyper` unless it is None. Needs float64.
+    """The layers and runs for the outputs `y` and for `hyper`, unless None. Needs float64.
 
     The basis vectors are held. The change in the outputs is split into its mean, a part within the
-    basis, and a remainder, for which a layer is added.
+    basis of each fitted layer, and a remainder, for which a layer is added.
     """
-    first, *others = layers
+    first = layers[0]
     if hyper is not None and _shapes(hyper) != _shapes(first.process.hyper):
         raise ValueError("The hyperparameters must have the structure and shapes of `gp.hyper`.")
+    if len(runs.y) > MAX_CONDITIONED_RUNS:
+        raise ValueError(f"`condition` takes at most {MAX_CONDITIONED_RUNS:,} runs. Fit again.")
+    if y is None:
+        first = _conditioned(first, runs.weights, runs.weight_noise, hyper)
+        return (first, *layers[1:]), runs
+    if not is_traced(runs.y) and np.isnan(runs.y).any():
+        raise ValueError("The runs have missing values, so other outputs need a new fit.")
+
     change = flat_transformed(y, transform) - flat_transformed(runs.y, transform)
     shift = change.mean(0)
-    in_basis = matmul(change - shift, dual_vectors(first.basis))
-    weights = runs.weights + in_basis
+    remainder = change - shift
+    result = list(layers)
+    fitted = []
+    for index, (weights, noise) in runs.of_layers().items():
+        basis = layers[index].basis
+        in_basis = matmul(remainder, dual_vectors(basis))
+        remainder = remainder - matmul(in_basis, basis.vectors)
+        fitted.append((weights + in_basis, noise))
+        result[index] = _conditioned(layers[index], *fitted[-1], None if index else hyper)
+    moved = dataclasses.replace(first.basis, mean=first.basis.mean + shift)
+    result[0] = dataclasses.replace(result[0], basis=moved)
+    if sum(weights.shape[1] for weights, _ in fitted) < change.shape[1]:
+        result.append(_remainder_layer(result[index], remainder, noise[-1:]))
+    (weights, _), *further = fitted
+    runs = dataclasses.replace(runs, y=y, weights=weights, further=tuple(further) or None)
+    return tuple(result), runs
 
-    process = first.process.conditioned(weights, runs.weight_noise, hyper)
-    old = first.uncertainty.value
+
+def _conditioned(layer: Layer, weights: Any, noise: np.ndarray, hyper: Any) -> Layer:
+    """The layer on other weights and, unless they are None, with other hyperparameters."""
+    process = layer.process
+    if layer.design is not None:
+        process = dataclasses.replace(process, x=layer.design)
+    process = process.conditioned(weights, noise, hyper)
+    old = layer.uncertainty.value
     draws = [draw.hyper for draw in old.each_draw] if hyper is None else []
-    uncertainty = Uncertainty.of(process, weights, runs.weight_noise, draws)
-    first = dataclasses.replace(
-        first,
-        basis=dataclasses.replace(first.basis, mean=first.basis.mean + shift),
-        regression=Float64((first.input_map, process)),
+    uncertainty = Uncertainty.of(process, process.x, weights, noise, draws)
+    uncertainty = uncertainty if old.learned is None else uncertainty.with_learned(old.learned)
+    return dataclasses.replace(
+        layer,
+        regression=Float64((layer.input_map, process)),
         uncertainty=Float64(dataclasses.replace(uncertainty, scale=old.scale)),
         held_out=None,
+        design=None,
     ).restore()
-    if y is not runs.y and len(first.basis.vectors) < change.shape[1]:
-        remainder = change - shift - matmul(in_basis, first.basis.vectors)
-        others.append(_remainder_layer(first, remainder, runs.weight_noise[-1:]))
-    return (first, *others), dataclasses.replace(runs, y=y, weights=weights)
 
 
 def _shapes(tree: Any) -> Any:
@@ -218,7 +272,7 @@ def _shapes(tree: Any) -> Any:
 def _remainder_layer(first: Layer, remainder: Float[Array, "n m"], noise: np.ndarray) -> Layer:
     """A layer with no error, which interpolates `remainder` with the kernel of the last group."""
     n, m = remainder.shape
-    scale = np.ones(m) * first.basis.scale
+    scale = namespace(first).nan_to_num(np.ones(m) * first.basis.scale, posinf=1.0)
     # Any exact basis will do, so take the smaller: one vector for each run, or for each output.
     weights, vectors = (np.eye(n), remainder) if n <= m else (remainder / scale, jnp.diag(scale))
     old = first.process

@@ -3,35 +3,32 @@
 A baseline ends up as further layers of the emulator. An emulator brings its own layers. A function
 is itself emulated, from as many evaluations as that needs.
 
-The runs may also rescale the baseline's components (co-kriging). Where a simulator departs from a
-baseline, it tends to do so with the nonlinear patterns that the baseline already shows. A few
-runs can then learn how much of each pattern to add.
+Of several baselines, each output takes the average that its runs favour. So a large box and a
+small one can each serve the scales that it gets right.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Bool, Float
 
-from jaxemu._jax.tracing import AnyArray
 from jaxemu.basis import expand
+from jaxemu.core.checks import ROUNDING, within
 from jaxemu.core.function import as_model, own_parameters
 from jaxemu.core.model import Model
 from jaxemu.core.space import Space
+from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.layer import Layer
 from jaxemu.emulator.runs import checked_outputs, flat_transformed
-from jaxemu.fitting.default import SMOOTH, overfit
-from jaxemu.fitting.estimate import TINY, FitOptions, Training
-from jaxemu.fitting.evidence import FITTED_COMPONENTS
-from jaxemu.fitting.training import TAIL_MODES, LayerFit, fit_layer, reduced
-from jaxemu.gp.algebra import condition, leave_one_out, log_marginal_likelihood
-from jaxemu.gp.uncertainty import ANCHORS
-from jaxemu.numerics.optimize import minimise
+from jaxemu.fitting import gaps, pilot
+from jaxemu.fitting.default import SMOOTH
+from jaxemu.fitting.estimate import TINY, FitOptions
+from jaxemu.fitting.suite import Suite
+from jaxemu.fitting.training import TAIL_MODES, LayerFit, fit_layer, probes_of
+from jaxemu.gp.uncertainty import ANCHORS, chosen_runs
 
 Baseline = Model | Callable[[Float[np.ndarray, "n d"]], Any]
 
@@ -43,12 +40,13 @@ GROWTH_EXPONENT = 0.7
 ONE_KERNEL_RUNS = 384  # up to this size a function gets one kernel, to predict fast, and then three
 ERROR_PROBES = 16  # the points over which the error of a Model is averaged
 
-MAX_COKRIGING_RUNS = 400  # more runs learn the difference well enough by themselves
-# Each of the baseline's weights is a regressor, scaled by its eigenvalue to this power, so that the
-# prior favours the larger patterns. The value is a setting, with no derivation.
-EIGENVALUE_EXPONENT = 0.25
-_COKRIGING_GROUPS = (slice(0, 4), slice(4, 24))  # components of the difference that share a ridge
-_LOG_VARIANCE_PRIOR = (-3.0, 2.0)  # mean and standard deviation, for each term of the regression
+
+class Known(NamedTuple):
+    """One baseline as layers, which are zero in the outputs that it does not reach."""
+
+    layers: tuple[Layer, ...]
+    reached: Bool[np.ndarray, " m"]
+    record: dict[str, Any]  # for `info["baseline"]`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +72,7 @@ class ModelAsFunction:
         unit = np.reshape(prediction.mean, (-1, outputs)) if transform == "log" else np.ones((1, 1))
         modes = np.reshape(prediction.modes, (ERROR_PROBES, -1, outputs)) / unit[:, None]
         independent = np.reshape(prediction.independent_std, (-1, outputs)) / unit
+        modes, independent = map(np.nan_to_num, (modes, independent))  # of empty outputs
         rows = np.r_[layer.tail, modes.reshape(-1, outputs) / ERROR_PROBES**0.5]
         # The covariance is rows^T rows. A rotation keeps that, and puts the largest modes first.
         scaled = rows / layer.basis.scale
@@ -83,76 +82,170 @@ class ModelAsFunction:
 
 
 def checked(
-    baseline: Baseline | None, space: Space, shape: tuple[int, ...], transform: str | None
-) -> tuple[Layer, ...] | Callable[[np.ndarray], Any]:
-    """The baseline's own layers if the fit can use them, and else a function to emulate."""
-    if baseline is None:
-        return ()
+    given: Baseline | Sequence[Baseline] | None, space: Space, suite: Suite, transform: str | None
+) -> list[Known | Callable[[np.ndarray], Any]]:
+    """For each baseline its own layers if the fit can use them, and else a function to emulate."""
+    if not isinstance(given, list | tuple):
+        return [] if given is None else [_checked(given, "The baseline", space, suite, transform)]
+    return [_checked(own, f"Baseline {i}", space, suite, transform) for i, own in enumerate(given)]
+
+
+def _checked(
+    baseline: Any, name: str, space: Space, suite: Suite, transform: str | None
+) -> Known | Callable[[np.ndarray], Any]:
     if not callable(baseline):
-        raise ValueError("The baseline must be a function of the parameters, or a Model.")
+        raise ValueError(f"{name} must be a function of the parameters, or a Model.")
     model = as_model(baseline)
     if model.shape is None:
         return baseline
+    shape = suite.y.shape[1:]
+    if suite.x and model.engine and model.x is not None and model.shape[:-1] == shape[:-1]:
+        model = _on_points(model.engine, np.array(suite.x), name)
     if model.shape != shape:
-        raise ValueError(f"The baseline has the output shape {model.shape}, but y has {shape}.")
+        raise ValueError(
+            f"{name} has the output shape {model.shape}, but y has {shape}. If they differ only in "
+            "the points of the last axis, give both fits their `x`."
+        )
     function = ModelAsFunction(model, space)
     try:
         model.inputs(function.named(space.corners()))
     except ValueError as error:
-        raise ValueError(f"The baseline does not cover the domain: {error}") from None
+        raise ValueError(f"{name} does not cover the domain: {error}") from None
     engine = model.engine
-    if engine is not None and (engine.space.names, engine.transform) == (space.names, transform):
-        return engine.layers
-    return function
+    if engine is None or (engine.space.names, engine.transform) != (space.names, transform):
+        return function
+    reached = np.ones(suite.y[0].size, bool) if engine.empty is None else ~np.asarray(engine.empty)
+    return Known(engine.layers, reached, {"kind": "emulator"})
 
 
-def emulate_function(
-    function: Callable[..., Any],
+def _on_points(emulator: Emulator, x: np.ndarray, name: str) -> Emulator:
+    """The emulator on the runs' coordinate. Its outputs are empty beyond its own range."""
+    own = np.array(emulator.coordinate)
+    if own.shape == x.shape and np.allclose(own, x, rtol=ROUNDING, atol=0):
+        return emulator
+    inside = within(x, (own.min(), own.max()))
+    if not inside.any():
+        raise ValueError(
+            f"{name} has x from {own.min():g} to {own.max():g}, but the runs have it from "
+            f"{x.min():g} to {x.max():g}."
+        )
+    moved = emulator.at(x.clip(own.min(), own.max()))
+    empty = np.broadcast_to(~inside, moved.shape).ravel()
+    return dataclasses.replace(moved, empty=empty if moved.empty is None else empty | moved.empty)
+
+
+def as_layers(
+    given: Sequence[Known | Callable[..., Any]],
     space: Space,
-    theta: Float[np.ndarray, "n d"],
-    y: Float[np.ndarray, "n *shape"],
-    noise: Float[np.ndarray, "n m"] | None,
+    suite: Suite,
     options: FitOptions,
     show: bool,
-) -> tuple[Layer, dict[str, Any]]:
-    """A layer that emulates `function`, and entries for `info["baseline"]`.
+) -> tuple[tuple[Layer, ...], dict[str, Any] | None]:
+    """The `checked` baselines as one sum of layers, and `info["baseline"]`."""
+    each = [
+        own if isinstance(own, Known) else _emulated(own, space, suite, options, show)
+        for own in given
+    ]
+    if not each:
+        return (), None
+    if len(each) == 1 and each[0].reached.all():
+        return each[0].layers, each[0].record
+    shares = _shares(each, space, suite, options.transform)
+    layers = tuple(
+        layer.mapped(partial(np.multiply, share))[0]
+        for own, share in zip(each, shares, strict=True)
+        for layer in own.layers
+    )
+    parts = [own.record | {"share": share.mean()} for own, share in zip(each, shares, strict=True)]
+    return layers, parts[0] if len(parts) == 1 else {"kind": "several", "parts": parts}
 
-    The design grows until the layer's error is small beside that of the difference from `y`, and
-    beside a Model's own. It starts with the real runs, so the difference holds little of this
+
+def _shares(
+    each: Sequence[Known], space: Space, suite: Suite, transform: str | None
+) -> Float[np.ndarray, "baselines m"]:
+    """Each baseline's weight in each output: the inverse of the squared error that it leaves.
+
+    That is the held-out error of a regression of the difference, plus the baseline's own error.
+    Having no baseline competes too.
+    """
+    suite = suite.rows(chosen_runs(len(suite.y), pilot.MOST_RUNS))
+    y = flat_transformed(suite.y, transform)
+    telling = (~np.isnan(y)).sum(0) >= 3
+    unit = space.to_unit(suite.theta)
+
+    def squared_error(layers: Sequence[Layer]) -> np.ndarray:
+        error = np.ones(len(telling))
+        error[telling] = pilot.regress(unit, (y - outputs(layers, suite.theta))[:, telling]).error
+        return error**2 + mean_variance(layers, probes_of(space)) + TINY
+
+    errors = np.array([np.where(own.reached, squared_error(own.layers), np.inf) for own in each])
+    errors = np.vstack([errors, squared_error(())])
+    precisions = errors.min(0) / errors
+    return (precisions / precisions.sum(0))[:-1]
+
+
+def _emulated(
+    function: Callable[..., Any], space: Space, suite: Suite, options: FitOptions, show: bool
+) -> Known:
+    """A layer that emulates `function`.
+
+    The design grows until the layer's error is small beside that of the difference from the runs,
+    and beside a Model's own. It starts with the real runs, so the difference holds little of this
     layer's error.
     """
-    evaluate = partial(_evaluate, function, shape=y.shape[1:], transform=options.transform)
-    options = options._replace(method="map")
-    target = flat_transformed(y, options.transform) - evaluate(theta)
-    difference = fit_layer(space, theta, target, noise, options, show)
+    theta = suite.theta
+    evaluate = partial(_evaluate, function, shape=suite.y.shape[1:], transform=options.transform)
+    options = options.for_trials
+    at_runs = evaluate(theta)
+    reached = ~np.isnan(at_runs).all(0)
 
-    def mean_error(fitted: LayerFit) -> float:
-        return np.mean(fitted.squared_error() * difference.layer.basis.scale**-2.0)
+    def known_values(values: np.ndarray) -> np.ndarray:
+        if not reached.any() or np.isnan(values[:, reached]).any():
+            raise ValueError(
+                "The baseline gives NaN at some parameters. It may be NaN only in some of the "
+                "outputs, and then throughout the domain."
+            )
+        return np.where(reached, values, 0.0)
+
+    # The fullest outputs set the budget of error.
+    target = flat_transformed(suite.y, options.transform) - known_values(at_runs)
+    wanted = gaps.by_fullness(~np.isnan(target) & reached)[0]
+    noise = None if suite.noise is None else suite.noise.reshape(target.shape)[:, wanted]
+    filled = gaps.filled(space.to_unit(theta), target[:, wanted], noise, target[:, :0])
+    difference = fit_layer(space, theta, filled.values, filled.noise, options, show)
+    allowed = difference.squared_error()
 
     def with_own_error(layer: Layer) -> Layer:
         if isinstance(function, ModelAsFunction):
             return function.with_its_error(layer, options.transform)
         return layer
 
-    whole = difference._replace(layer=with_own_error(difference.layer))
-    allowed = ERROR_SHARE**2 * mean_error(whole)
+    def mean_error(squares: np.ndarray) -> float:
+        return np.mean(squares * difference.layer.basis.scale**-2.0)
+
+    def excess_of(fitted: LayerFit) -> float:
+        """How many times too large the layer's error is."""
+        own = with_own_error(fitted.layer).truncation - fitted.layer.truncation
+        budget = ERROR_SHARE**2 * mean_error(allowed + own[wanted])
+        return np.sqrt(mean_error(fitted.squared_error()[wanted]) / (budget + TINY))
+
     options = options._replace(preset=None, components=None, kernel=SMOOTH)
     # A larger design is worth trying only if it adds 64 points or more.
     sizes = [size for size in EVALUATIONS if size >= len(theta) + 64] or [len(theta)]
     points = _extended_design(space, theta, sizes[-1], options.seed)
     size = sizes[0]
-    values = evaluate(points[:size])
+    values = known_values(evaluate(points[:size]))
     while True:
         options = options._replace(kernels=1 if size <= ONE_KERNEL_RUNS else 3)
         # Its variance is a small part of the whole, and need not be exact.
         fitted = fit_layer(space, points[:size], values, None, options, show, exact_runs=ANCHORS)
-        excess = np.sqrt(mean_error(fitted) / (allowed + TINY))
+        excess = excess_of(fitted)
         if excess <= 1 or size == sizes[-1]:
             break
         size = next((s for s in sizes if s >= size * excess**GROWTH_EXPONENT), sizes[-1])
-        values = np.r_[values, evaluate(points[len(values) : size])]
+        values = np.r_[values, known_values(evaluate(points[len(values) : size]))]
     record = {"kind": "function", "runs": size, "error_share": excess * ERROR_SHARE}
-    return with_own_error(fitted.layer), record
+    return Known((with_own_error(fitted.layer),), reached, record)
 
 
 def _evaluate(
@@ -166,7 +259,8 @@ def _evaluate(
     try:
         if values.shape != (len(theta), *shape):
             values = np.array([function(row) for row in theta.copy()])
-        return flat_transformed(checked_outputs(values, transform, (len(theta), *shape)), transform)
+        values = checked_outputs(values, transform, (len(theta), *shape), missing=True)
+        return flat_transformed(values, transform)
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(
             f"The baseline must map an array of parameters (..., {theta.shape[1]}) to outputs of "
@@ -176,6 +270,8 @@ def _evaluate(
 
 def _extended_design(space: Space, theta: np.ndarray, total: int, seed: int) -> np.ndarray:
     """`theta`, and then one point after another in the largest gap, up to `total` points."""
+    if total <= len(theta):
+        return theta
     # Beta(0.8, 0.8) puts a few more candidates near the faces, where interpolation is weakest.
     candidates = np.random.default_rng(seed).beta(0.8, 0.8, (4 * total, len(space.names)))
     to_nearest = np.full(len(candidates), np.inf)
@@ -201,84 +297,10 @@ def outputs(layers: Sequence[Layer], theta: np.ndarray) -> Float[np.ndarray, "n 
     return sum(map(np.asarray, each), np.zeros(1))
 
 
-def cokriged(
-    layers: tuple[Layer, ...], space: Space, theta: np.ndarray, y: np.ndarray, options: FitOptions
-) -> tuple[tuple[Layer, ...], float]:
-    """The baseline after co-kriging to the flat, transformed `y`, or as it is if that is no better.
-
-    Also returns the variance inflation. Co-kriging has used the runs, so held-out squared errors
-    of the difference that remains are too small by that factor.
-    """
-    options = options._replace(method="map")
-    basis, difference = reduced(space, theta, y - outputs(layers, theta), None, options)
-    vectors = np.vstack([layer.basis.vectors for layer in layers])
-    importance = ((vectors / layers[0].basis.scale) ** 2).sum(1) ** EIGENVALUE_EXPONENT
-    regressors = np.hstack([layer.on_host(Layer.weights, theta) for layer in layers])
-    slopes, inflation = _ridge_regression(difference, regressors * importance)
-    # The regression is linear in the baseline's weights, so its basis vectors can absorb it.
-    vectors = vectors + (importance[:, None] * slopes) @ basis.vectors[: slopes.shape[1]]
-    ends = np.cumsum([len(layer.basis.vectors) for layer in layers])
-    rescaled = with_vectors(layers, np.split(vectors, ends[:-1]))
-    probes = space.sample(len(theta))
-
-    def total_error(choice: tuple[tuple[Layer, ...], float]) -> float:
-        """The mean squared error of a trial fit of the difference, plus the baseline's own."""
-        baseline, factor = choice
-        trial = fit_layer(space, theta, y - outputs(baseline, theta), None, options, show=False)
-        total = factor * overfit(trial.record["freedom"], len(theta)) * trial.squared_error()
-        for layer in baseline:
-            variance = (layer.on_host(Layer.amplitudes, probes) ** 2).mean(0)
-            total += variance[: len(layer.basis.vectors)] @ layer.basis.vectors**2
-        return float(np.mean(total / basis.scale**2))
-
-    return min((layers, 1.0), (rescaled, inflation), key=total_error)
-
-
-def _ridge_regression(
-    training: Training, regressors: Float[np.ndarray, "n r"]
-) -> tuple[Float[np.ndarray, "r q"], float]:
-    """The slopes of the leading weights on the `regressors`, and the variance inflation.
-
-    This is a Gaussian process with four terms: the regressors, a linear trend, a quadratic trend
-    and white noise. Their variances are those at the posterior mode.
-    """
-    x = training.unit - 0.5
-    centred = regressors - regressors.mean(0)
-    size = (centred**2).sum() / len(x) + TINY
-    linear = x @ x.T * 12 / x.shape[1]  # of unit mean variance, as a uniform x has 1/12
-    terms = np.array([centred @ centred.T / size, linear, linear**2, np.eye(len(x))])
-
-    def held_out_error(covariance: np.ndarray, values: np.ndarray, span: slice) -> float:
-        missed = np.asarray(leave_one_out(covariance, values)[0]) - values
-        return (missed**2).mean(0) @ training.eigenvalues[span]
-
-    slopes = []
-    true_error = apparent_error = TINY
-    for span in _COKRIGING_GROUPS:
-        weights = training.weights[:, span]
-        if not weights.size:
-            continue
-        objective = partial(_potential, terms=terms, weights=weights[:, :FITTED_COMPONENTS])
-        logs, _ = minimise(objective, np.full(len(terms), -2.0))
-        covariance = np.asarray(_covariance(logs, terms))
-        alpha = np.asarray(condition(covariance, weights).alpha)
-        slopes.append(np.exp(logs[0]) / size * centred.T @ alpha)
-        # The true error holds each run out of the regression too. A later fit of the residuals
-        # sees only the apparent error, for which the slopes are fixed.
-        true_error += held_out_error(covariance, weights, span)
-        without_regressors = covariance - np.exp(logs[0]) * terms[0]
-        apparent_error += held_out_error(without_regressors, weights - centred @ slopes[-1], span)
-    return np.hstack(slopes), max(1.0, true_error / apparent_error)
-
-
-def _covariance(logs: AnyArray, terms: Float[AnyArray, "terms n n"]) -> Array:
-    return 1 + (jnp.exp(logs)[:, None, None] * terms).sum(0)
-
-
-@jax.jit
-@jax.value_and_grad
-def _potential(logs: Array, terms: Array, weights: Array) -> Array:
-    """The negative log posterior of the terms' log variances."""
-    centre, width = _LOG_VARIANCE_PRIOR
-    negative_log_prior = (((logs - centre) / width) ** 2).sum() / 2
-    return negative_log_prior - log_marginal_likelihood(_covariance(logs, terms), weights)
+def mean_variance(layers: Sequence[Layer], theta: np.ndarray) -> Float[np.ndarray, " m"]:
+    """The variance that the layers' processes give each output, on average over these points."""
+    total = np.zeros(1)
+    for layer in layers:
+        variance = (layer.on_host(Layer.amplitudes, theta) ** 2).mean(0)
+        total = total + variance[: len(layer.basis.vectors)] @ layer.basis.vectors**2
+    return total

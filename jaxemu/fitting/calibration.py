@@ -5,17 +5,17 @@ size: the errors on held-out runs, and how far the predictions of a rival, a fit
 of kernel, differ over the domain. The constants of `Widening` then allow for what neither shows.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
+from jaxemu.fitting.conditioning import Conditioning
 from jaxemu.fitting.estimate import TINY, Estimate, Training
-from jaxemu.gp.hold_outs import HeldOut, held_out_of_groups
-from jaxemu.gp.process import GaussianProcess
-from jaxemu.gp.uncertainty import Uncertainty, exact_variance
+from jaxemu.gp.hold_outs import HeldOut
+from jaxemu.gp.uncertainty import Uncertainty
 
 
 class Widening(NamedTuple):
@@ -33,6 +33,9 @@ class Widening(NamedTuple):
 
 WIDENING = Widening()
 MOST_CROWDING = 2.0
+# A larger design may be much denser in a part of the domain, so its runs count by their `coverage`.
+EVEN_RUNS = 200
+_WITHIN_TWO = 0.9545  # the share of normal errors within two standard deviations
 
 
 class Evidence(NamedTuple):
@@ -50,11 +53,12 @@ class Evidence(NamedTuple):
 
 def calibrate(
     estimate: Estimate,
-    process: GaussianProcess,
+    conditioning: Conditioning,
     uncertainty: Uncertainty,
     training: Training,
     probes: Float[np.ndarray, "probes d"],
     inflation: float,
+    local: Float[np.ndarray, " n"] | None,
     rescale: bool,
 ) -> tuple[Float[np.ndarray, " q"], Float[np.ndarray, "2 n q"]]:
     """The values of `Uncertainty.scale` and of `Layer.held_out` for the `estimate`'s process.
@@ -62,39 +66,50 @@ def calibrate(
     Args:
         probes: Points of the unit cube that stand for the domain.
         inflation: A factor on the held-out squared errors.
+        local: The factor on each run's variance, if the `uncertainty` has an error map.
         rescale: False keeps the size that the kernel gives the variance, as the paper does.
     """
+    process, (mean, variance), exact = conditioning
     weights = training.weights
     noise = training.group_noise(process.sizes)
+    known_noise = process.per_component(noise)
 
-    def hold_out(other: GaussianProcess) -> HeldOut:
-        return held_out_of_groups(other, weights, noise, training.hold_outs)
+    if local is not None:
+        variance = known_noise + local[:, None] * (variance - known_noise)
 
     # Where there are refits, each run is predicted with hyperparameters that have not seen it.
-    held_out = hold_out(process)
+    mean = mean.copy()
     for unseen, inputs, hyper in estimate.refits:
-        refitted = dataclasses.replace(process, x=inputs.on_host(training.unit), hyper=hyper)
-        held_out.mean[unseen] = hold_out(refitted).mean[unseen]
-    held_out = held_out._replace(mean=weights + np.sqrt(inflation) * (held_out.mean - weights))
+        refitted = estimate._replace(inputs=inputs, hyper=hyper).held_out(training)
+        mean[unseen] = refitted.inflated(weights, estimate.inflation_of(weights.shape[1])).mean[unseen]
+    held_out = HeldOut(mean, variance).inflated(weights, inflation)
 
     points = estimate.inputs.on_host(probes)
-    anchored = exact = uncertainty.unscaled(process, points)
-    if len(uncertainty.anchors) < len(weights):
-        exact = exact_variance(process, weights, noise, points)
+    anchored = uncertainty.unscaled(process, points)
+    if len(uncertainty.anchors) == len(weights) or local is not None:
+        exact = anchored
+    covered = np.ones(len(weights)) if len(weights) <= EVEN_RUNS else coverage(training.unit)
+    # A run says little about the model's error if its known noise is most of its variance.
+    telling = covered[:, None] * np.nan_to_num(1 - known_noise / variance).clip(1e-12)
+    telling *= np.isfinite(variance)
 
     def mean_chi_squared(mean: np.ndarray) -> Float[np.ndarray, " q"]:
-        return np.nanmean((mean - weights) ** 2 / held_out.variance, axis=1).max(0)
+        squares = np.nan_to_num((mean - weights) ** 2 / variance)
+        if len(weights) <= EVEN_RUNS:
+            return ((telling * squares).sum(1) / (telling.sum(1) + TINY)).max(0)
+        # Many runs show the tail of the errors, so two error bars can be made to hold their share.
+        edge = np.quantile(squares, _WITHIN_TWO, 1, weights=telling + TINY, method="inverted_cdf")
+        return edge.max(0) / 4
 
     chi_squared = disagreement = mean_chi_squared(held_out.mean)
-    if estimate.rival is not None:
-        rival = estimate.rival.process(training)
-        difference = rival.mean(estimate.rival.inputs.on_host(probes)) - process.mean(points)
+    if (rival := estimate.rival) is not None:
+        of_rival = rival.process(training).mean(rival.inputs.on_host(probes))
         # A rival counts for less the worse it predicts the held-out runs.
-        skill = np.minimum(1, chi_squared / (mean_chi_squared(hold_out(rival).mean) + TINY))
-        disagreement = np.nan_to_num(skill * (difference**2 / exact).mean(0))
+        skill = chi_squared / (mean_chi_squared(rival.held_out(training).mean) + TINY)
+        squares = (of_rival - process.mean(points)) ** 2
+        disagreement = np.nan_to_num(skill.clip(max=1) * (squares / exact).mean(0))
 
     # The part of an error that is known noise is not the model's.
-    known_noise = process.per_component(noise)
     squares = (held_out.mean - weights) ** 2 * (1 - known_noise / held_out.variance)
     white = process.per_component(noise + process.hyper.white(len(weights))[:, None])
     scale = held_out_scale = np.ones(weights.shape[1])
@@ -107,7 +122,7 @@ def calibrate(
             scatter=(white / held_out.variance[0]).mean(0),
             runs=len(np.unique(training.hold_outs[0])),
             sampled=estimate.draws is not None,
-            crowding=crowding(training.unit),
+            crowding=crowding(training.unit[covered > 0]),
         )
         scale = variance_scale(evidence)
         # A fit that lacks some of the runs does worse than the whole one, and its bars must say so.
@@ -116,6 +131,12 @@ def calibrate(
     mean, variance = held_out.hardest()
     std = np.sqrt(held_out_scale * np.maximum(variance - known_noise, 0))
     return scale * (exact / anchored).mean(0), np.array([mean, std])
+
+
+def coverage(unit: Float[np.ndarray, "n d"]) -> Float[np.ndarray, " n"]:
+    """For each run, how many of 8,192 random points in the domain have no nearer run."""
+    points = np.random.default_rng(2009).random((8192, unit.shape[1]))
+    return np.bincount(KDTree(unit).query(points)[1], minlength=len(unit)).astype(float)
 
 
 def crowding(unit: Float[np.ndarray, "n d"]) -> float:

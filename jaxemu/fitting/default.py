@@ -3,10 +3,13 @@
 1. Up to three candidates are optimised: a kernel with a trend and warped inputs, the trend alone,
    and on a grid a kernel whose length scales come from cross-validation.
 2. Each candidate drops the kernels and components that do not help on held-out runs (`grouping`).
-3. The candidate with the least held-out error wins.
+3. The candidate with the least held-out error wins. It is then challenged by one with further
+   inputs: the `features` learned from the runs, or those that the caller offers.
 4. Under method="hmc", the winner's posterior (`evidence`) is sampled.
+5. A large design lends only some of its runs to those steps. The kernels are then refined on all.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,16 +20,22 @@ from jaxtyping import Float
 
 from jaxemu.core.progress import progress
 from jaxemu.core.space import Space
-from jaxemu.fitting import evidence
+from jaxemu.fitting import evidence, features
 from jaxemu.fitting.estimate import Estimate, FitOptions, Refit, Training, thinned
 from jaxemu.fitting.evidence import Group, hyperparameters, make_groups, objective_of
-from jaxemu.fitting.grouping import initial_groups, prune, squared_errors
-from jaxemu.gp.hold_outs import folds_of, held_out, levels_of
+from jaxemu.fitting.grouping import prune, squared_errors
+from jaxemu.gp.hold_outs import folds_of, levels_of, neighbourhoods
+from jaxemu.gp.network import Network
 from jaxemu.gp.process import InputMap, spans
+from jaxemu.gp.uncertainty import chosen_runs
 from jaxemu.numerics import nuts as hmc
 from jaxemu.numerics.optimize import laplace_factor, minimise
 
-SCORING_RUNS = 2048  # candidates are scored on at most this many runs, as each kernel costs runs^3
+# Each step costs the cube of its runs, so it takes at most so many.
+SEARCH_RUNS = 384  # to optimise the candidates
+SCORING_RUNS = 1024  # to score them
+NEIGHBOURHOOD_RUNS = 640  # in each part of the design on which the winner is refined
+NEIGHBOURHOODS = 12  # more parts than this would not move the hyperparameters
 MULTISTART_RUNS = 120  # up to this many runs, each mode is sought from several starts
 # A search over p hyperparameters is taken to shrink the held-out squared error of its n runs by the
 # factor 1 + OVERFIT_PER_HYPERPARAMETER p / n. The value is a setting, with no derivation.
@@ -38,7 +47,7 @@ KERNEL_TRIAL_GROUPS = 3  # the leading groups, on which those two kernels are co
 ROUGH_KERNEL_MARGIN = 3.0  # the gain in log posterior, per group, that the rough one needs
 
 REFITS = 8  # the folds without which the search is repeated
-REFITTING_RUNS = 512  # more runs are hardly overfitted by a search that saw only SEARCH_RUNS
+FEATURE_PRICE = 0.2  # the fraction of the held-out squared error that further inputs must remove
 
 # The betas that are tried on a grid, from nearly a polynomial to about five wiggles in a range
 GRID_BETAS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
@@ -55,6 +64,11 @@ class _WarpPrior(NamedTuple):
     centre: Float[np.ndarray, " d"]
     width: Float[np.ndarray, " d"]
 
+    @property
+    def held(self) -> "_WarpPrior":
+        """The prior for a trend alone, or beside features: neither would constrain the warps."""
+        return self._replace(width=0 * self.width)
+
 
 class _Candidate(NamedTuple):
     """One form of model, optimised and pruned. The first four fields have an entry per group."""
@@ -63,8 +77,9 @@ class _Candidate(NamedTuple):
     logs: np.ndarray
     fitted_to: list[slice]  # the components on which each group's kernel was optimised
     sizes: tuple[int, ...]  # how many components each group serves after pruning
-    error: float  # the squared error on held-out runs
+    errors: np.ndarray  # each component's squared error on held-out runs
     is_mode: bool = True  # False if cross-validation chose `logs`, and not the posterior
+    inflation: float = 1.0  # the factor by which learned inputs made their own `errors` too small
 
     @property
     def hyperparameter_count(self) -> int:
@@ -73,33 +88,53 @@ class _Candidate(NamedTuple):
             return self.groups[0].unit.shape[1]
         return self.logs.shape[1] if self.groups[0].stationary else 3  # two trends and the nugget
 
+    def expected_error(self, runs: int) -> float:
+        """The squared error at new points, which the search has not seen."""
+        total = self.errors.sum() + (self.inflation - 1) * self.errors[: features.COMPONENTS].sum()
+        return total * overfit(self.hyperparameter_count, runs)
+
 
 def estimate(
-    space: Space, training: Training, options: FitOptions, show: bool, refit: bool
+    space: Space,
+    whole: Training,
+    options: FitOptions,
+    show: bool,
+    refit: bool,
+    offered: Network | None = None,
 ) -> Estimate:
-    """Choose the form of the model and its hyperparameters. `refit` is as for `fit_layer`."""
-    prior = _warp_prior(space, training)
-    training = training.at_most(SCORING_RUNS)
-    runs = len(training.unit)
-    best = min(
-        _candidates(training, prior, options, show),
-        key=lambda candidate: candidate.error * overfit(candidate.hyperparameter_count, runs),
-    )
+    """Choose the form of the model and its hyperparameters. The options are `fit_layer`'s."""
+    prior = _warp_prior(space, whole)
+    training = whole.at_most(SCORING_RUNS)
+    scored = len(training.unit)
+    candidates = _candidates(training, prior, options, show)
+    best = min(candidates, key=lambda candidate: candidate.expected_error(scored))
+    if options.networks:
+        best = _with_more_inputs(training, best, prior, offered, options, show)
     first = best.groups[0]
     logs = best.logs
-    draws = None
+    drawn = None
     record: dict[str, Any] = {"freedom": best.hyperparameter_count}  # the key is in model files
     if not best.is_mode:
         record["method"] = "map"
     elif options.method == "hmc":
         logs, drawn, record["diagnostics"] = _sample(training, best, options.seed, show)
-        draws = hyperparameters(drawn, first.stationary)
 
-    refit = refit and runs <= REFITTING_RUNS
-    refits = tuple(_refits(training, best, prior)) if refit and best.is_mode else ()
-    rival = _rival(training, best, prior) if refit else None
+    runs = len(whole.unit)
+    inflation = np.r_[[1 + (best.inflation - 1) * scored / runs] * features.COMPONENTS, 1.0]
+    refits: tuple[Refit, ...] = ()
+    rival = None
+    if runs > SEARCH_RUNS and best.is_mode:
+        logs = _refined(whole, best, show)
+        inflation *= overfit(best.hyperparameter_count, runs)
+        if drawn is not None:  # the posterior narrows as the root of the number of runs
+            drawn = logs + (drawn - drawn.mean(0)) * np.sqrt(SEARCH_RUNS / runs)
+    elif refit:
+        refits = tuple(_refits(training, best, prior)) if best.is_mode else ()
+        rival = _rival(training, best, prior)
     hyper = hyperparameters(logs, first.stationary)
-    return Estimate(first.inputs, first.kernel, best.sizes, hyper, draws, record, refits, rival)
+    draws = None if drawn is None else hyperparameters(drawn, first.stationary)
+    checks = refits, rival, tuple(inflation)
+    return Estimate(first.inputs, first.kernel, best.sizes, hyper, draws, record, *checks)
 
 
 def overfit(hyperparameter_count: int, runs: int) -> float:
@@ -111,25 +146,94 @@ def _candidates(
     training: Training, prior: _WarpPrior, options: FitOptions, show: bool
 ) -> Iterator[_Candidate]:
     """The forms of model that compete."""
-    initial = initial_groups(training)
     inputs = _starting_inputs(training, prior)
+    yield _with_kernel(training, inputs, prior, options, show)
 
-    # A kernel and a trend: first each group alone, and then all together with the warps.
-    with progress("Optimising", len(initial) + 2, show) as advance:
-        kernel = options.kernel or _choose_kernel(training, initial[:KERNEL_TRIAL_GROUPS], inputs)
-        advance(1)
-        groups = make_groups(training, initial, kernel, inputs)
-        logs, warped = _joint_mode(groups, _modes(groups, advance)[0], prior, prior.centre)
-    yield _pruned(training, make_groups(training, initial, kernel, warped), logs, options)
-
+    searched = training.at_most(SEARCH_RUNS)
     if options.kernel is None:  # the trend alone
-        groups = make_groups(training, initial, None, inputs)
+        groups = make_groups(searched, training.initial_groups, None, inputs)
         yield _pruned(training, groups, _modes(groups)[0], options)
 
     if training.is_grid:
-        groups = make_groups(training, initial, options.kernel or SMOOTH, inputs)
-        logs = _cross_validated_logs(training.at_most(evidence.SEARCH_RUNS), groups[0])
+        groups = make_groups(searched, training.initial_groups, options.kernel or SMOOTH, inputs)
+        logs = _cross_validated_logs(searched, groups[0])
         yield _pruned(training, groups, logs, options)._replace(is_mode=False)
+
+
+def _with_kernel(
+    training: Training, inputs: InputMap, prior: _WarpPrior, options: FitOptions, show: bool
+) -> _Candidate:
+    """A kernel and a trend: first for each group alone, and then all together with the warps."""
+    searched = training.at_most(SEARCH_RUNS)
+    initial = training.initial_groups
+    with progress("Optimising", len(initial) + 2, show) as advance:
+        kernel = options.kernel or _choose_kernel(searched, initial[:KERNEL_TRIAL_GROUPS], inputs)
+        advance(1)
+        groups = make_groups(searched, initial, kernel, inputs)
+        logs, warped = _joint_mode(groups, _modes(groups, advance)[0], prior, inputs.bend)
+    return _pruned(training, make_groups(searched, initial, kernel, warped), logs, options)
+
+
+def _with_more_inputs(
+    training: Training,
+    best: _Candidate,
+    prior: _WarpPrior,
+    offered: Network | None,
+    options: FitOptions,
+    show: bool,
+) -> _Candidate:
+    """The `best` candidate, or a clearly better one with the `offered` or with learned features."""
+    runs = len(training.unit)
+    plain = _starting_inputs(training, prior)
+    to_beat = (1 - FEATURE_PRICE) * best.expected_error(runs)
+
+    def candidate(network: Any) -> _Candidate:
+        inputs = dataclasses.replace(plain, features=features.standardised(network, training.unit))
+        return _with_kernel(training, inputs, prior.held, options, show)
+
+    if offered is not None and (other := candidate(offered)).expected_error(runs) < to_beat:
+        best = other
+        to_beat = other.expected_error(runs)
+    if not features.has_enough_runs(training) or not best.groups[0].stationary:
+        return best
+    with progress("Learning inputs", 1, show):
+        found = features.learned(training, plain, options.seed)
+    # Each test is costlier than the last, and most features fail the first.
+    if found.errors(training).mean() > to_beat:
+        return best
+    other = candidate(found.inputs.features)
+    if other.expected_error(runs) < to_beat:
+        with progress("Checking the inputs", 1, show):
+            inflation = features.inflation(training, found, plain, options.seed)
+        other = other._replace(inflation=inflation)
+    return other if other.expected_error(runs) < to_beat else best
+
+
+def _refined(training: Training, best: _Candidate, show: bool) -> Float[np.ndarray, "groups p"]:
+    """The `logs` that all the runs favour, with neighbourhoods of them taken as independent."""
+    first = best.groups[0]
+    kernel = first.kernel if first.stationary else None
+    parts = neighbourhoods(training.unit, NEIGHBOURHOOD_RUNS)
+    parts = [parts[i] for i in chosen_runs(len(parts), NEIGHBOURHOODS)]
+    groups = [
+        make_groups(training.rows(own), best.fitted_to, kernel, first.inputs) for own in parts
+    ]
+
+    def mode(index: int) -> np.ndarray:
+        objectives = [objective_of(own[index]) for own in groups]
+
+        def mean_objective(logs: np.ndarray) -> tuple[float, np.ndarray]:
+            values, gradients = zip(*(own(logs) for own in objectives), strict=True)
+            return np.mean(values), np.mean(gradients, axis=0)
+
+        return minimise(mean_objective, best.logs[index], steps=30, tolerance=0.2)[0]
+
+    with progress("Refining", len(best.logs), show) as advance:
+        modes = []
+        for index in range(len(best.logs)):
+            modes.append(mode(index))
+            advance(1)
+    return np.array(modes)
 
 
 def _warp_prior(space: Space, training: Training) -> _WarpPrior:
@@ -185,7 +289,7 @@ def _modes(
     and at the previous group's mode. With many runs that is costly and the modes seldom compete, so
     only the first start is used.
     """
-    centre, _ = evidence.prior(sum(groups[0].inputs.directions.shape))
+    centre, _ = evidence.prior(groups[0].inputs.coordinates)
     wiggly = np.r_[np.full(len(centre) - 4, -0.5), centre[-4:]]  # larger betas than the prior's
     noisy = np.r_[centre[:-1], -4.0]  # a larger nugget than the prior's
     multistart = groups[0].stationary and len(groups[0].unit) <= MULTISTART_RUNS
@@ -202,7 +306,7 @@ def _modes(
 
 
 def _joint_mode(
-    groups: list[Group], logs: np.ndarray, prior: _WarpPrior, warps: np.ndarray
+    groups: list[Group], logs: np.ndarray, prior: _WarpPrior, warps: Any
 ) -> tuple[Float[np.ndarray, "groups p"], InputMap]:
     """The mode of all the groups' `logs` and the `warps` that they share, from those starts."""
     free = np.flatnonzero(prior.width)
@@ -226,7 +330,7 @@ def _joint_mode(
     # The small offset keeps clear of zero warp, where the formula has no gradient.
     start = np.r_[logs.ravel(), (warps - prior.centre)[free] / _WARP_UNIT + 1e-2]
     best_logs, best_warps = unpack(minimise(objective, start, tolerance=5e-3)[0])
-    return best_logs, InputMap(best_warps, groups[0].inputs.directions)
+    return best_logs, dataclasses.replace(groups[0].inputs, bend=best_warps)
 
 
 def _cross_validated_logs(training: Training, group: Group) -> Float[np.ndarray, "groups p"]:
@@ -242,17 +346,16 @@ def _cross_validated_logs(training: Training, group: Group) -> Float[np.ndarray,
         return np.log([*betas, *[1e-30] * directions, *GRID_VARIANCES])  # directions are not used
 
     @cache
-    def errors(betas: tuple[float, ...], noise_of: int) -> np.ndarray:
-        return _held_out_errors(training, group, noise_of, logs(betas))
+    def errors(betas: tuple[float, ...]) -> np.ndarray:
+        return _held_out_errors(training, group, logs(betas))
 
     def best(choices: list[tuple[float, ...]], span: slice) -> tuple[float, ...]:
-        noise_of = span.start if training.noise.any() else 0  # without noise, all share the cache
-        return min(choices, key=lambda betas: errors(betas, noise_of)[span].sum())
+        return min(choices, key=lambda betas: errors(betas)[span].sum())
 
     # Start from the best common beta, and then improve each axis in turn, twice over.
     axes = [*range(d)] * 2 if d <= _GRID_AXES else []
     found = []
-    for span in initial_groups(training):
+    for span in training.initial_groups:
         betas = best([(beta,) * d for beta in GRID_BETAS], span)
         for axis in axes:
             betas = best([(*betas[:axis], beta, *betas[axis + 1 :]) for beta in GRID_BETAS], span)
@@ -260,29 +363,23 @@ def _cross_validated_logs(training: Training, group: Group) -> Float[np.ndarray,
     return np.array(found)
 
 
-def _held_out_errors(
-    training: Training, group: Group, noise_of: int, logs: np.ndarray
-) -> Float[np.ndarray, " q"]:
-    """Every component's squared error under one kernel, with the noise of component `noise_of`."""
-    hyper = hyperparameters(logs, group.stationary)
-    x = group.inputs.on_host(training.unit)
-    noise = training.noise[:, noise_of]
-    predicted = held_out(group.kernel, hyper, x, training.weights, noise, training.hold_outs)
-    return squared_errors(training, predicted.mean)
+def _held_out_errors(training: Training, group: Group, logs: np.ndarray) -> Float[np.ndarray, " q"]:
+    """Every component's squared error under one kernel."""
+    hyper = hyperparameters(logs[None], group.stationary)
+    for_all = Estimate(group.inputs, group.kernel, (len(training.eigenvalues),), hyper, None, {})
+    return squared_errors(training, for_all.serving(training).held_out(training).mean)
 
 
 def _pruned(
     training: Training, groups: list[Group], logs: np.ndarray, options: FitOptions
 ) -> _Candidate:
     """The candidate that keeps only the kernels and components that are worth their cost."""
-    initial = initial_groups(training)
-    fitted = zip(groups, [span.start for span in initial], logs, strict=True)
-    errors = np.array([_held_out_errors(training, *kernel) for kernel in fitted])
+    errors = np.array([_held_out_errors(training, *own) for own in zip(groups, logs, strict=True)])
     kept, sizes = prune(training, errors, options.components is not None, options.kernels)
-    error = sum(errors[i, span].sum() for i, span in zip(kept, spans(sizes), strict=True))
-    error += squared_errors(training, 0.0)[sum(sizes) :].sum()  # of the dropped components
-    fitted_to = [initial[i] for i in kept]
-    return _Candidate([groups[i] for i in kept], logs[kept], fitted_to, sizes, error)
+    served = [errors[i, span] for i, span in zip(kept, spans(sizes), strict=True)]
+    dropped = squared_errors(training, 0.0)[sum(sizes) :]
+    fitted_to = [training.initial_groups[i] for i in kept]
+    return _Candidate([groups[i] for i in kept], logs[kept], fitted_to, sizes, np.r_[*served, dropped])
 
 
 def _sample(
@@ -307,7 +404,7 @@ def _sample(
         other_mode, _ = minimise(objectives[i], draws[results[i].potential.argmin()])
         return min(
             (np.median(draws, axis=0), other_mode, best.logs[i]),
-            key=lambda at: _held_out_errors(training, best.groups[i], span.start, at)[span].sum(),
+            key=lambda at: _held_out_errors(training, best.groups[i], at)[span].sum(),
         )
 
     chosen = [best_point(i, span) for i, span in enumerate(spans(best.sizes))]
@@ -319,7 +416,7 @@ def _refits(training: Training, best: _Candidate, prior: _WarpPrior) -> Iterator
     """Search again without each fold of the runs, so that its errors are free of overfitting."""
     first = best.groups[0]
     kernel = first.kernel if first.stationary else None
-    prior = prior._replace(width=prior.width * first.stationary)  # a trend alone holds its warps
+    prior = prior if first.stationary and first.inputs.features is None else prior.held
     # Few levels hardly constrain a warp, which would then keep what the held-out level taught it.
     warps = prior.centre if training.is_grid else np.asarray(first.inputs.bend)
     folds = folds_of(training.hold_outs, REFITS)
@@ -327,7 +424,8 @@ def _refits(training: Training, best: _Candidate, prior: _WarpPrior) -> Iterator
         unseen = folds == fold
         noise = np.where(unseen.any(0)[:, None], evidence.NO_INFORMATION, training.noise)
         others = training._replace(noise=noise)
-        groups = make_groups(others, best.fitted_to, kernel, _starting_inputs(others, prior))
+        start = dataclasses.replace(_starting_inputs(others, prior), features=first.inputs.features)
+        groups = make_groups(others, best.fitted_to, kernel, start)
         logs, inputs = _joint_mode(groups, best.logs, prior, warps)
         yield Refit(unseen, inputs, hyperparameters(logs, first.stationary))
 
@@ -335,6 +433,7 @@ def _refits(training: Training, best: _Candidate, prior: _WarpPrior) -> Iterator
 def _rival(training: Training, best: _Candidate, prior: _WarpPrior) -> Estimate:
     """A quick fit with the other kind of kernel, and with the warps held at the prior's centre."""
     kernel = SMOOTH if best.groups[0].kernel == ROUGH else ROUGH
-    inputs = _starting_inputs(training, prior)
-    logs, _ = _modes(make_groups(training, spans(best.sizes), kernel, inputs))
+    learned = best.groups[0].inputs.features
+    inputs = dataclasses.replace(_starting_inputs(training, prior), features=learned)
+    logs, _ = _modes(make_groups(training.at_most(SEARCH_RUNS), spans(best.sizes), kernel, inputs))
     return Estimate(inputs, kernel, best.sizes, hyperparameters(logs, 1.0), None, {})

@@ -4,13 +4,14 @@ There are two searches, `default.estimate` and `paper.estimate`. Each takes the 
 the `FitOptions`, and returns an `Estimate`.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxemu.core.checks import require_integer
-from jaxemu.gp.hold_outs import HoldOuts
+from jaxemu.gp.hold_outs import HeldOut, HoldOuts, held_out_of_groups
 from jaxemu.gp.kernels import PROFILES
 from jaxemu.gp.process import GaussianProcess, Hyperparameters, InputMap, spans
 from jaxemu.gp.uncertainty import chosen_runs
@@ -18,6 +19,7 @@ from jaxemu.gp.uncertainty import chosen_runs
 MAX_HMC_RUNS = 200  # for method="auto", since the cost of a draw grows as runs^3
 KEPT_DRAWS = 100  # of the hyperparameters, in the model
 TINY = 1e-300  # keeps a denominator from zero, as where the outputs are constant
+_GROUP_STARTS = (0, 1, 2, 3, 4, 6, 9, 14, 24)  # the leading components have a kernel each
 
 
 class FitOptions(NamedTuple):
@@ -31,6 +33,17 @@ class FitOptions(NamedTuple):
     kernel: str | None
     kernels: int | None
     same_units: bool
+    networks: bool = True
+
+    @property
+    def scales_each_output(self) -> bool:
+        """Outputs may differ in units, unless they are logarithms or the options say otherwise."""
+        return not (self.transform or self.preset or self.same_units)
+
+    @property
+    def for_trials(self) -> "FitOptions":
+        """The options of a quick fit, which serves only to choose between alternatives."""
+        return self._replace(method="map", networks=False)
 
     def resolved(self, runs: int) -> "FitOptions":
         """The checked options, with the method that "auto" means for this many runs."""
@@ -46,6 +59,7 @@ class FitOptions(NamedTuple):
             method=automatic if self.method == "auto" else self.method,
             seed=require_integer("seed", self.seed, 0),
             components=self.components if is_fraction else _count("components", self.components),
+            networks=bool(self.networks),
             kernels=_count("kernels", self.kernels),
         )
 
@@ -67,6 +81,7 @@ class Training(NamedTuple):
     eigenvalues: Float[np.ndarray, " q"]  # each component's variance in the standardised outputs
     noise: Float[np.ndarray, "n q"]  # the known variance of each weight
     hold_outs: HoldOuts
+    separate: bool = False  # whether each component is one output, unlike all the others
 
     @property
     def is_grid(self) -> bool:
@@ -78,24 +93,45 @@ class Training(NamedTuple):
         """The weights, each scaled to its component's size in the standardised outputs."""
         return self.weights * np.sqrt(self.eigenvalues)
 
+    @property
+    def importance(self) -> Float[np.ndarray, "n q"]:
+        """The factor on each weight's squared error. It is smaller where the noise is large."""
+        return self.eigenvalues / (1 + self.noise)
+
+    @property
+    def initial_groups(self) -> list[slice]:
+        """The groups of components from which the default search starts."""
+        count = len(self.eigenvalues)
+        starts = [start for start in range(count) if self.separate or start in _GROUP_STARTS]
+        return [slice(start, stop) for start, stop in itertools.pairwise([*starts, count])]
+
+    @property
+    def noise_classes(self) -> list[slice]:
+        """The components that are taken to have the same known noise."""
+        return self.initial_groups if self.noise.any() else [slice(0, len(self.eigenvalues))]
+
     def leading(self, count: int) -> "Training":
         """The first `count` components, with no eigenvalue of exactly zero."""
         eigenvalues = self.eigenvalues[:count] + TINY
         weights = self.weights[:, :count]
-        return Training(self.unit, weights, eigenvalues, self.noise[:, :count], self.hold_outs)
+        return self._replace(weights=weights, eigenvalues=eigenvalues, noise=self.noise[:, :count])
+
+    def rows(self, rows: np.ndarray) -> "Training":
+        """These runs alone."""
+        own = {name: getattr(self, name)[rows] for name in ("unit", "weights", "noise")}
+        return self._replace(hold_outs=self.hold_outs[:, rows], **own)
 
     def at_most(self, runs: int) -> "Training":
         """A random choice of that many runs, if there are more."""
-        if len(self.unit) <= runs:
-            return self
-        rows = chosen_runs(len(self.unit), runs)
-        ways = self.hold_outs[:, rows]
-        weights = self.weights[rows]
-        return Training(self.unit[rows], weights, self.eigenvalues, self.noise[rows], ways)
+        return self if len(self.unit) <= runs else self.rows(chosen_runs(len(self.unit), runs))
+
+    def noise_of(self, span: slice) -> Float[np.ndarray, " n"]:
+        """One variance of known noise for these components: their noise over their signal."""
+        return np.average(self.noise[:, span], axis=1, weights=self.eigenvalues[span] + TINY)
 
     def group_noise(self, sizes: tuple[int, ...]) -> Float[np.ndarray, "groups n"]:
-        """The noise of each group's first component. With known noise, that is its only one."""
-        return np.array([self.noise[:, span.start] for span in spans(sizes)])
+        """The `noise_of` each group."""
+        return np.array([self.noise_of(span) for span in spans(sizes)])
 
 
 class Refit(NamedTuple):
@@ -115,9 +151,41 @@ class Estimate(NamedTuple):
     hyper: Hyperparameters
     draws: Hyperparameters | None  # with a leading axis over KEPT_DRAWS posterior draws
     record: dict[str, Any]  # for the model's `info`
-    # These two serve only to calibrate the error bars.
+    # These three serve only to calibrate the error bars.
     refits: tuple[Refit, ...] = ()
     rival: "Estimate | None" = None  # a fit of the same groups with another kind of kernel
+    # The factor by which held-out squared errors are too small, for the leading components in turn.
+    # The last entry serves for all the others.
+    inflation: tuple[float, ...] = (1.0,)
+
+    def inflation_of(self, count: int) -> Float[np.ndarray, " count"]:
+        """The `inflation` of each of so many components."""
+        return np.take(self.inflation, range(count), mode="clip")
+
+    def serving(self, training: Training) -> "Estimate":
+        """The estimate for just the components of `training`.
+
+        The last kernel serves any that had none. A group is split where its known noise changes,
+        and the parts keep its kernel.
+        """
+        count = len(training.eigenvalues)
+        own = [span.start for span in spans(self.sizes) if span.start < count]
+        starts = np.union1d(own, [span.start for span in training.noise_classes])
+        kernels = np.searchsorted(own, starts, side="right") - 1
+        return self._replace(
+            sizes=tuple(np.diff([*starts, count]).tolist()),
+            hyper=self.hyper[kernels],
+            draws=None if self.draws is None else self.draws[:, kernels],
+            refits=tuple(refit._replace(hyper=refit.hyper[kernels]) for refit in self.refits),
+            rival=self.rival and self.rival.serving(training),
+        )
+
+    def held_out(self, training: Training) -> HeldOut:
+        """The held-out predictions of the processes alone, in closed form."""
+        x = self.inputs.on_host(training.unit)
+        noise = training.group_noise(self.sizes)
+        runs = training.weights, noise, training.hold_outs
+        return held_out_of_groups(self.kernel, self.hyper, self.sizes, x, *runs)
 
     def process(self, training: Training) -> GaussianProcess:
         """The processes with these hyperparameters, conditioned on the runs."""

@@ -8,6 +8,7 @@ The priors are wide normals in those logarithms. A term that the data do not nee
 or the dependence on one parameter, can then fade out.
 """
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,9 +28,9 @@ from jaxemu.numerics.optimize import Objective
 BETA_PRIOR = (-2.0, 3.0)
 VARIANCE_PRIORS = ((3.0, 3.0), (-1.0, 2.0), (-3.0, 3.0), (-8.0, 5.0))
 
-SEARCH_RUNS = 384  # the search sees at most this many runs
-FITTED_COMPONENTS = 8  # and at most this many components of a group, the leading ones
+FITTED_COMPONENTS = 8  # the search sees at most this many components of a group, the leading ones
 NO_INFORMATION = 1e30  # a variance of noise so large that the run is ignored
+_SLIGHT_NOISE = 1e-3  # a variance well under this does not change how the components are weighed
 
 
 class Group(NamedTuple):
@@ -57,7 +58,6 @@ def make_groups(
     training: Training, spans: list[slice], kernel: str | None, inputs: InputMap
 ) -> list[Group]:
     """One group for each span of components. Without a kernel they have only the trend."""
-    training = training.at_most(SEARCH_RUNS)
     extra = (0, -len(training.unit) % 8)  # pad to a multiple of 8 runs
     unit = np.pad(training.unit, (extra, (0, 0)))
     profile = list(PROFILES).index(kernel) if kernel else 0
@@ -65,8 +65,12 @@ def make_groups(
     def group(span: slice) -> Group:
         count = min(span.stop - span.start, FITTED_COMPONENTS)
         padding = (extra, (0, FITTED_COMPONENTS - count))
-        weights = np.pad(training.weights[:, span][:, :count], padding)
-        noise = np.pad(training.noise[:, span.start], extra, constant_values=NO_INFORMATION)
+        noise = training.noise_of(span)
+        # The group has one noise, so scale each component until that is right for it.
+        level = np.median(training.noise[:, span], axis=0) + _SLIGHT_NOISE
+        weights = training.weights[:, span] * np.sqrt((np.median(noise) + _SLIGHT_NOISE) / level)
+        weights = np.pad(weights[:, :count], padding)
+        noise = np.pad(noise, extra, constant_values=NO_INFORMATION)
         return Group(unit, weights, count, noise, profile, float(kernel is not None), inputs)
 
     return [group(span) for span in spans]
@@ -102,7 +106,7 @@ def potential_and_gradients(logs: Array, warps: Array, group: Group) -> Array:
     """The potential and its gradients in `logs` and `warps`, joined to leave the device at once."""
 
     def with_warps(logs: Array, warps: Array) -> Array:
-        return potential(logs, group._replace(inputs=InputMap(warps, group.inputs.directions)))
+        return potential(logs, group._replace(inputs=dataclasses.replace(group.inputs, bend=warps)))
 
     value, gradients = jax.value_and_grad(with_warps, (0, 1))(logs, warps)
     return jnp.concatenate([value[None], *gradients])

@@ -3,10 +3,12 @@
 A fit takes these steps, each in the module named:
 
 1. Check the runs (here), and that the design can determine a model at all (`determination`).
-2. Subtract the baseline, if there is one (`baseline`).
-3. Reduce what is left to the weights of its principal components (`training`).
-4. Find the hyperparameters of the weights' Gaussian processes (`default`, or `paper`).
-5. Scale their variance so that the error bars hold (`calibration`).
+2. Subtract the baselines, if there are any (`baseline`).
+3. Fill the `gaps`, and set apart outputs that would spoil the others (`tiers`).
+4. Reduce the outputs to the weights of their principal components (`training`).
+5. Find the hyperparameters of the weights' Gaussian processes (`default`, or `paper`).
+6. Condition them on the runs, perhaps with a `network` as their mean (`conditioning`).
+7. Scale their variance so that the error bars hold (`calibration`).
 
 Shapes use n for the runs, d for the parameters, m for the flat outputs and q for the components.
 """
@@ -22,15 +24,16 @@ from jaxtyping import ArrayLike, Float
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Info
 from jaxemu.emulator.emulator import Emulator
-from jaxemu.emulator.runs import checked_outputs, flat_transformed, leave_one_out
+from jaxemu.emulator.runs import flat_transformed, leave_one_out
 from jaxemu.fitting import baseline as baselines
+from jaxemu.fitting import gaps
 from jaxemu.fitting.determination import why_undetermined
 from jaxemu.fitting.estimate import FitOptions
 from jaxemu.fitting.suite import Suite, checked_suite
-from jaxemu.fitting.training import fit_layer
+from jaxemu.fitting.tiers import fit_layers
 
 MIN_RUNS = 3
-MAX_RUNS = 10_000
+MAX_RUNS = 100_000
 _FLOAT32_RANGE = (1e-33, 1e37)  # with room to spare, for errors and for overshoot between the runs
 
 
@@ -46,11 +49,12 @@ def fit(
     preset: str | None = None,
     seed: int = 0,
     noise: ArrayLike | None = None,
-    baseline: baselines.Baseline | None = None,
+    baseline: baselines.Baseline | Sequence[baselines.Baseline] | None = None,
     components: int | float | None = None,
     kernel: str | None = None,
     kernels: int | None = None,
     same_units: bool = False,
+    networks: bool = True,
     progress: bool = True,
 ) -> Emulator:
     """Fit an emulator to the outputs `y` of runs at the parameters `theta`, in float64.
@@ -73,25 +77,28 @@ def fit(
             one for each output, or an array that broadcasts to the shape of `y`.
         baseline: A cheap function from an array of parameters to outputs like `y`, or any Model,
             such as an emulator of cheaper runs. The runs then teach only the difference, or the
-            ratio under "log".
+            ratio under "log". Of a list of baselines, each serves the outputs where it is good.
         components: The number of principal components, or as a float the fraction of the variance
             below which one is left out.
         kernel: "squared_exponential", "matern52" or "matern32".
         kernels: The most kernels that the components share; fewer predict faster.
         same_units: Use one scale for all the outputs, as under "log", so that those that vary
             most count most. By default each output is scaled to unit variance.
+        networks: Let small networks find better inputs and serve as the processes' mean, where
+            that lowers the held-out error. False makes large fits quicker.
         progress: Show progress bars on a terminal.
 
     Returns:
         An `Emulator`. `emu(params)` has the shape and units of one run's output, and
         `emu.predict(params)` adds its error.
     """
-    options = FitOptions(transform, method, preset, seed, components, kernel, kernels, same_units)
+    form = components, kernel, kernels, same_units, networks
+    options = FitOptions(transform, method, preset, seed, *form)
     with jax.enable_x64():
         theta = checked_design(space, theta)
         options = options.resolved(len(theta))
         suite = checked_suite(theta, y, noise, x, output_names, transform)
-        given = baselines.checked(baseline, space, suite.y.shape[1:], transform)
+        given = baselines.checked(baseline, space, suite, transform)
         return _fit(space, suite, given, options, progress)
 
 
@@ -109,57 +116,74 @@ def fit_on_rows(emulator: Emulator, rows: np.ndarray, method: str | None) -> Emu
     runs = emulator.training_runs
     suite = Suite(emulator.theta, runs.y, runs.noise, emulator.coordinate, emulator.output_names)
     suite = suite.rows(rows)
-    options = FitOptions(**{name: emulator.info[name] for name in FitOptions._fields})
+    recorded = emulator.info.keys() & FitOptions._fields
+    options = FitOptions(**{name: emulator.info[name] for name in recorded})
     options = options._replace(method=method or options.method).resolved(len(suite.y))
     with jax.enable_x64():
-        baseline = baselines.with_vectors(emulator.layers[1:], runs.baseline_vectors)
-        return _fit(emulator.space, suite, baseline, options, show=False)
+        layers = baselines.with_vectors(emulator.layers[1:], runs.baseline_vectors)
+        known = baselines.Known(layers, np.ones(runs.y[0].size, bool), {"kind": "emulator"})
+        return _fit(emulator.space, suite, [known] if layers else [], options, show=False)
 
 
-def _fit(space: Space, suite: Suite, given: Any, options: FitOptions, show: bool) -> Emulator:
-    """Fit checked runs. The `given` baseline is a function, or a tuple of none or more layers."""
+def _fit(space: Space, suite: Suite, given: list[Any], options: FitOptions, show: bool) -> Emulator:
+    """Fit checked runs. `given` holds the checked baselines."""
+    present = ~np.isnan(suite.y).reshape(len(suite.y), -1)
+    empty = gaps.empty_outputs(present, len(space.names))
+    has_values = present[:, ~empty].any(1)
+    if not has_values.all():
+        _require_enough(space, suite.theta[has_values], present)
+        suite = suite.rows(has_values)
     theta, y, noise, x, names = suite
-    checked_outputs(y, options.transform)
-    flat = flat_transformed(y, options.transform)
+    usable = suite._replace(y=np.where(empty.reshape(y.shape[1:]), np.nan, y))
+    baseline, source = baselines.as_layers(given, space, usable, options, show)
+    flat = flat_transformed(usable.y, options.transform)
     flat_noise = None if noise is None else noise.reshape(flat.shape)
-    source = {"kind": "emulator"}
-    if callable(given):
-        base, source = baselines.emulate_function(given, space, theta, y, flat_noise, options, show)
-        given = (base,)
-    baseline = given
-    inflation = 1.0
-    if given and noise is None and not options.preset and len(y) <= baselines.MAX_COKRIGING_RUNS:
-        baseline, inflation = baselines.cokriged(given, space, theta, flat, options)
+    layers, runs, record = fit_layers(space, theta, flat, flat_noise, baseline, options, show)
 
-    target = flat - baselines.outputs(baseline, theta)
-    layer, runs, record = fit_layer(
-        space, theta, target, flat_noise, options, show, refit=True, inflation=inflation
-    )
-    layers = (layer, *baseline)
     pairs = zip(layers, leave_one_out(layers, runs, theta), strict=True)
     held_out = sum(own.basis.mean + weights @ own.basis.vectors for own, (weights, _) in pairs)
+    missed = (held_out - flat)[~np.isnan(flat)]
+    adjusted = {"adjusted": record.pop("adjusted")}
     info = Info(
         options._asdict() | {"diagnostics": None} | record,
         runs=len(y),
-        baseline=source | {"adjusted": baseline is not given} if given else None,
+        missing=int((~present).sum()),
+        empty_runs=np.flatnonzero(~has_values),
+        empty_outputs=int(empty.sum()),
+        baseline=source and source | adjusted,
         known_noise=noise is not None,
         error_includes="the nugget (scatter found between runs), but not known noise",
-        scores={"leave_one_out_rms": np.hypot.reduce((held_out - flat).ravel()) / y.size**0.5},
+        scores={"leave_one_out_rms": np.hypot.reduce(missed) / missed.size**0.5},
     )
-    vectors = tuple(own.basis.vectors for own in given)
-    runs = dataclasses.replace(runs, y=y, noise=noise, baseline_vectors=vectors)
+    runs = dataclasses.replace(runs, y=y, noise=noise)
     in_range = _fits_float32(y, options.transform) and _fits_float32(space.bounds.T, None)
     for array in (theta, y):  # a user can reach these, and the model must not change
         array.flags.writeable = False
+    labels = x, names, empty if empty.any() else None
+    shape = y.shape[1:]
     return Emulator(
-        layers, theta, runs, space, y.shape[1:], options.transform, in_range, x, names, info=info
+        layers, theta, runs, space, shape, options.transform, in_range, *labels, info=info
     )
+
+
+def _require_enough(space: Space, theta: np.ndarray, present: np.ndarray) -> None:
+    """Raise ValueError unless the runs at `theta`, which are those with values, make a design."""
+    if not len(theta):
+        raise ValueError(
+            f"Too many values are missing: no output has more than {present.sum(0).max()} of the "
+            f"{len(present)} runs."
+        )
+    try:
+        checked_design(space, theta)
+    except ValueError as error:
+        raise ValueError(f"Only {len(theta)} of {len(present)} runs have values. {error}") from None
 
 
 def _fits_float32(values: np.ndarray, transform: str | None) -> bool:
     """Whether float32 can hold the largest of each column, or under "log" every value."""
     smallest, largest = _FLOAT32_RANGE
-    sizes = np.abs(values) if transform == "log" else np.abs(values).max(0)
+    sizes = np.abs(np.nan_to_num(values))
+    sizes = sizes if transform == "log" else sizes.max(0)
     return bool(((sizes < largest) & ((sizes > smallest) | (sizes == 0))).all())
 
 

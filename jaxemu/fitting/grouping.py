@@ -10,19 +10,12 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.fitting.estimate import TINY, Training
-from jaxemu.gp.hold_outs import NEVER
+from jaxemu.gp.hold_outs import NEVER, HeldOut
 
-_GROUP_STARTS = (0, 1, 2, 3, 4, 6, 9, 14, 24)  # the leading components have a kernel each
 # The fraction of the held-out squared error that one more kernel, or component, must remove
 KERNEL_PRICE = 0.04
 COMPONENT_PRICE = 0.001
-
-
-def initial_groups(training: Training) -> list[slice]:
-    """The groups to start from. Known noise differs between components, so then each is alone."""
-    count = len(training.eigenvalues)
-    starts = range(count) if training.noise.any() else [s for s in _GROUP_STARTS if s < count]
-    return [slice(start, stop) for start, stop in itertools.pairwise([*starts, count])]
+_LEAST_SIGNAL = 0.1  # the share of the held-out squared error that is never put down to noise
 
 
 def squared_errors(training: Training, predicted: np.ndarray | float) -> Float[np.ndarray, " q"]:
@@ -32,7 +25,7 @@ def squared_errors(training: Training, predicted: np.ndarray | float) -> Float[n
     added. A run counts for less the larger its known noise is.
     """
     residuals = np.where(training.hold_outs[..., None] == NEVER, 0, predicted - training.weights)
-    return (training.eigenvalues * (residuals**2 / (1 + training.noise)).mean(-2)).sum(0)
+    return (training.importance * residuals**2).mean(-2).sum(0)
 
 
 def prune(
@@ -45,20 +38,36 @@ def prune(
         keep_all: Model every component, even one that is not worth its price.
         most: The largest number of kernels allowed.
     """
-    if noisy := training.noise.any():  # a component can then use no kernel but its own
-        errors = np.where(np.eye(len(errors), dtype=bool), errors, np.inf)
     if_dropped = squared_errors(training, 0.0)
-    least_error = np.minimum(errors.min(0), if_dropped).sum() + TINY
+    least_error = np.minimum(errors.min(0), if_dropped).sum()
+    # No kernel can remove the known noise, so that does not raise the prices.
+    known_noise = (training.importance * training.noise).mean(0).sum()
+    least_error = max(least_error - known_noise, _LEAST_SIGNAL * least_error) + TINY
     # Entry i is the error from dropping all the components after the i-th.
     truncation = np.append(np.cumsum(if_dropped[::-1])[::-1][1:], 0.0)
-    price = 0.0 if noisy else KERNEL_PRICE * least_error
+    price = KERNEL_PRICE * least_error
     while True:
         totals, paths = _cheapest_paths(errors + COMPONENT_PRICE * least_error, price)
         path = paths[-1 if keep_all else int(np.argmin(totals + truncation))]
         groups = [(kernel, len(list(members))) for kernel, members in itertools.groupby(path)]
-        if most is None or noisy or len(groups) <= most:
+        if most is None or len(groups) <= most:
             return [kernel for kernel, _ in groups], tuple(size for _, size in groups)
         price *= 1.5  # until few enough kernels are worth it
+
+
+def errors_of_runs(training: Training, held_out: HeldOut) -> Float[np.ndarray, " n"]:
+    """Each run's squared error in the standardised outputs, when it is held out."""
+    return (training.importance * (held_out.mean[0] - training.weights) ** 2).sum(1)
+
+
+def worth_keeping(training: Training, held_out: HeldOut) -> int:
+    """How many leading components are worth their price, given their held-out predictions.
+
+    The price follows the median run's error. Among many runs a few can have errors that dwarf it.
+    """
+    gain = squared_errors(training, 0.0) - squared_errors(training, held_out.mean)
+    usual = np.median(errors_of_runs(training, held_out))
+    return 1 + int(np.cumsum(gain - COMPONENT_PRICE * usual).argmax())
 
 
 def _cheapest_paths(cost: np.ndarray, price: float) -> tuple[np.ndarray, list[list[int]]]:

@@ -1,7 +1,8 @@
 """From checked runs to one fitted `Layer`.
 
 The outputs are reduced to principal components. A search (`default` or `paper`) then finds the
-hyperparameters, the processes are conditioned on the runs, and `calibration` sizes their variance.
+hyperparameters. The processes are conditioned on the runs, perhaps about a `network`, and
+`calibration` sizes their variance.
 """
 
 import dataclasses
@@ -12,18 +13,20 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu._jax.precision import Float64
-from jaxemu.basis import Basis, dual_vectors, principal_components
+from jaxemu.basis import Basis, dual_vectors, principal_components, separate_outputs
 from jaxemu.core.space import Space
 from jaxemu.emulator.layer import Layer
 from jaxemu.emulator.runs import Runs, held_out_weights
-from jaxemu.fitting import default, paper
+from jaxemu.fitting import default, error_map, network, paper
 from jaxemu.fitting.calibration import calibrate
-from jaxemu.fitting.estimate import FitOptions, Training
+from jaxemu.fitting.conditioning import Conditioning, conditioned
+from jaxemu.fitting.estimate import Estimate, FitOptions, Training
+from jaxemu.fitting.grouping import worth_keeping
 from jaxemu.gp.hold_outs import hold_outs
+from jaxemu.gp.network import Network
 from jaxemu.gp.uncertainty import EXACT_RUNS, Uncertainty
 
 MAX_COMPONENTS = 96
-MAX_NOISY_COMPONENTS = 24  # with known noise, each component needs a kernel of its own
 TAIL_MODES = 24  # the dropped components whose correlations the truncation error keeps
 SPREAD_DRAWS = 8  # the draws of the hyperparameters whose spread is part of the error
 _MIN_SIGNAL = 0.05  # the fraction of a dropped component's variance that is never put down to noise
@@ -40,7 +43,7 @@ class LayerFit(NamedTuple):
         """Each output's mean squared error on held-out runs, with the truncation error."""
         layer = self.layer
         missed = (held_out_weights(layer, self.runs)[0] - self.runs.weights) @ layer.basis.vectors
-        return (missed**2).mean(0) + (layer.tail**2).sum(0) + layer.rest**2
+        return (missed**2).mean(0) + layer.truncation
 
 
 def fit_layer(
@@ -54,6 +57,8 @@ def fit_layer(
     refit: bool = False,
     inflation: float = 1.0,
     exact_runs: int = EXACT_RUNS,
+    features: Network | None = None,
+    separate: bool = False,
 ) -> LayerFit:
     """Fit the flat, transformed outputs `target`. Needs float64.
 
@@ -65,63 +70,114 @@ def fit_layer(
         inflation: The factor on the held-out squared errors, where an earlier step has already
             used the runs.
         exact_runs: The most runs for which the layer keeps the exact variance.
+        features: Further inputs for the search to try.
+        separate: Make each output a component of its own.
     """
-    full, training = reduced(space, theta, target, noise, options)
-    count = _component_count(training, options)
+    full, training = reduced(space, theta, target, noise, options, separate)
+    count = len(full.vectors) if separate else _component_count(training, options)
+    options = options._replace(components=count) if separate else options
+    is_mapped = len(theta) > exact_runs and options.networks and not options.preset
+    probes = error_map.points(training.unit) if is_mapped else space.to_unit(probes_of(space))
+    offered = training.leading(count)
     if options.preset == "paper":
         left_out = len(theta) * training.eigenvalues[count:].sum()
-        data = paper.PaperData.of(training.leading(count), target.shape[1], left_out)
+        data = paper.PaperData.of(offered, target.shape[1], left_out)
         estimate = paper.estimate(data, options.method == "hmc", options.seed, show)
+        conditioning = conditioned(estimate, offered, probes, None)
         # The paper's truncation error is white noise of the precision lambda_P.
         tail = full.vectors[:0]
         rest = np.broadcast_to(full.scale, full.mean.shape) * estimate.record["lambda_P"] ** -0.5
     else:
-        estimate = default.estimate(space, training.leading(count), options, show, refit)
+        estimate = default.estimate(space, offered, options, show, refit, features)
+        estimate, conditioning = _on_all_runs(estimate, offered, probes, options, show)
         # The truncation error is the dropped components, less the part of each that is known noise.
         count = sum(estimate.sizes)
-        signal = np.clip(1 - training.noise[:, count:].mean(0), _MIN_SIGNAL, 1)
+        signal = np.clip(1 - training.noise[:, count:].clip(max=1).mean(0), _MIN_SIGNAL, 1)
         dropped = full.vectors[count:] * np.sqrt(signal)[:, None]
         tail = dropped[:TAIL_MODES]
         rest = np.hypot.reduce(dropped[TAIL_MODES:], initial=0.0)
 
     training = training.leading(count)
-    process = estimate.process(training)
+    process = conditioning.process
+    x = estimate.inputs.on_host(training.unit)
+    is_exact = len(process.x) == len(x)
     weight_noise = training.group_noise(estimate.sizes)
     draws = []
-    if estimate.draws is not None:
+    if estimate.draws is not None and is_exact:
         picks = np.linspace(0, len(estimate.draws.nugget) - 1, SPREAD_DRAWS).astype(int)
         draws = [estimate.draws[i] for i in picks]
-    uncertainty = Uncertainty.of(process, training.weights, weight_noise, draws, exact_runs)
-    probes = space.to_unit(probes_of(space))
-    scale, held_out = calibrate(
-        estimate, process, uncertainty, training, probes, inflation, options.preset is None
-    )
+    uncertainty = Uncertainty.of(process, x, training.weights, weight_noise, draws, exact_runs)
+    local = None
+    if is_mapped:
+        variance, local = error_map.learned(conditioning, training, estimate.inputs, probes, options.seed)
+        uncertainty = uncertainty.with_learned(variance)
+    fitted = estimate, conditioning, uncertainty, training
+    scale, held_out = calibrate(*fitted, probes, inflation, local, options.preset is None)
 
     basis = Basis(full.mean, full.scale, full.vectors[:count])
     regression = Float64((estimate.inputs, process))
     calibrated = Float64(dataclasses.replace(uncertainty, scale=scale))
-    layer = Layer(space, basis, tail, rest, regression, calibrated, held_out).restore()
+    design = None if is_exact else x
+    layer = Layer(space, basis, tail, rest, regression, calibrated, held_out, design).restore()
     # The caller fills in the outputs and their noise, which may belong to several layers.
     runs = Runs(np.empty(0), None, training.weights, weight_noise, estimate.draws)
-    kernel = estimate.kernel if estimate.hyper.variance.any() else "none: the trend alone"
-    chosen = {"components": count, "groups": estimate.sizes, "kernel": kernel}
+    chosen = {
+        "components": count,
+        "groups": estimate.sizes,
+        "kernel": estimate.kernel if estimate.hyper.variance.any() else "none: the trend alone",
+        "features": estimate.inputs.feature_count,
+        "network": process.network is not None,
+    }
     jitter = (estimate.hyper.white(len(theta)) - estimate.hyper.nugget).max()
     return LayerFit(layer, runs, estimate.record | {"chosen": chosen, "jitter": jitter})
 
 
+def _on_all_runs(
+    estimate: Estimate, offered: Training, probes: np.ndarray, options: FitOptions, show: bool
+) -> tuple[Estimate, Conditioning]:
+    """Condition the default search's kernels on the runs, and let a network compete as their mean.
+
+    A network, or runs that the search did not see, can make more of the components worth keeping.
+    """
+    runs = len(offered.unit)
+    training = offered.leading(sum(estimate.sizes))
+    estimate = estimate.serving(training)
+    wider = offered.leading(max(sum(estimate.sizes), network.MOST_COMPONENTS))
+    # The refits and the rival have no network, so they cannot measure the error of one that has.
+    overfit = default.overfit(estimate.record["freedom"], runs) if estimate.refits else 1.0
+    inflation = tuple(overfit * factor for factor in estimate.inflation)
+    unchecked = estimate._replace(refits=(), rival=None, inflation=inflation)
+    ensemble = None
+    if options.networks and runs >= network.FEWEST_RUNS and not offered.is_grid:
+        ensemble = network.ensemble(unchecked, wider, options.seed, show)
+    if ensemble is None and runs <= default.SCORING_RUNS:
+        return estimate, conditioned(estimate, training, probes, None)
+
+    conditioning = conditioned(unchecked.serving(wider), wider, probes, ensemble)
+    count = len(wider.eigenvalues)
+    if options.components is None:
+        count = worth_keeping(wider, conditioning.held_out)
+    estimate = estimate if conditioning.process.network is None else unchecked
+    return estimate.serving(wider).serving(wider.leading(count)), conditioning.leading(count)
+
+
 def reduced(
-    space: Space, theta: np.ndarray, y: np.ndarray, noise: np.ndarray | None, options: FitOptions
+    space: Space,
+    theta: np.ndarray,
+    y: np.ndarray,
+    noise: np.ndarray | None,
+    options: FitOptions,
+    separate: bool = False,
 ) -> tuple[Basis, Training]:
-    """All the principal components of the flat outputs `y`, and the runs as weights of them."""
-    # Outputs may differ in their units, unless they are logarithms or the options say otherwise.
-    each_output = not (options.transform or options.preset or options.same_units)
-    full, weights = jax.device_get(principal_components(y, each_output=each_output))
+    """All the components of the flat outputs `y`, and the runs as weights of them."""
+    analysis = separate_outputs if separate else principal_components
+    full, weights = jax.device_get(analysis(y, each_output=options.scales_each_output))
     variance = np.zeros_like(weights)
     if noise is not None:
         variance = (noise / full.scale) ** 2 @ (dual_vectors(full) * full.scale[:, None]) ** 2
         variance = np.minimum(variance, 1e20)  # it diverges as an eigenvalue goes to zero
     unit = space.to_unit(theta)
-    return full, Training(unit, weights, full.eigenvalues, variance, hold_outs(unit))
+    return full, Training(unit, weights, full.eigenvalues, variance, hold_outs(unit), separate)
 
 
 def _component_count(training: Training, options: FitOptions) -> int:
@@ -137,7 +193,7 @@ def _component_count(training: Training, options: FitOptions) -> int:
         return min(rank, MAX_COMPONENTS)
     # Stop after the last component of which less than half the variance is noise.
     above_noise = np.flatnonzero(np.median(training.noise, axis=0)[:rank] < 0.5)
-    return min(1 + int(above_noise.max(initial=0)), MAX_NOISY_COMPONENTS)
+    return min(1 + int(above_noise.max(initial=0)), MAX_COMPONENTS)
 
 
 def probes_of(space: Space) -> Float[np.ndarray, "probes d"]:

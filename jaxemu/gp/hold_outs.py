@@ -8,6 +8,7 @@ Each such division of the runs into sets is a "way". Most designs have one way, 
 leave-one-out. A grid has one more way for each parameter.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,8 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from jaxemu._jax.tracing import AnyArray
-from jaxemu.gp.process import GaussianProcess, Hyperparameters, solve, spans
+from jaxemu.gp.algebra import Conditioned
+from jaxemu.gp.process import Hyperparameters, solve, spans
 
 # Runs are near copies within this fraction of the usual distance from a new point to a run.
 NEAR_COPY = 0.35
@@ -26,6 +28,12 @@ NEAR_COPY = 0.35
 SAME_LEVEL = 0.1
 NEVER = -1  # the label of a run that is not held out, and the index of a run that is not found
 _FOLDED_WAYS = 3  # to hold out levels of more parameters at once would leave too few runs
+_MOST_LEVELS = (
+    200  # a parameter with more values is as good as continuous
+)
+_CANDIDATES_PER_RUN = (
+    4  # `spread_runs` chooses among this many for each that it returns
+)
 
 # One row for each way, in which runs with the same label are held out together. The first row joins
 # near copies. Each further row joins the runs on each level of one parameter.
@@ -42,7 +50,7 @@ def hold_outs(unit: Float[np.ndarray, "n d"]) -> HoldOuts:
     for column in unit.T:
         levels = levels_of(column)
         shares_a_level = np.bincount(levels[distinct])[levels[distinct]] > 1
-        if shares_a_level.mean() <= 0.5:
+        if shares_a_level.mean() <= 0.5 or levels.max() >= _MOST_LEVELS:
             continue
         # The two outer levels stay in, since no new point needs an extrapolation past them.
         inner = np.where((levels == 0) | (levels == levels.max()), NEVER, levels)
@@ -84,12 +92,44 @@ def usual_distance(unit: Float[np.ndarray, "n d"]) -> float:
 def near_copies(unit: Float[np.ndarray, "n d"]) -> Int[np.ndarray, " n"]:
     """For each run, the first run of which it is a near copy. That may be the run itself."""
     radius = NEAR_COPY * usual_distance(unit)
-    first = np.full(len(unit), NEVER)
-    for run in range(len(unit)):
+    tree = KDTree(unit)
+    first = np.arange(len(unit))
+    has_copy = np.isfinite(tree.query(unit, [2], distance_upper_bound=radius + 1e-12)[0][:, 0])
+    first[has_copy] = NEVER
+    for run in np.flatnonzero(has_copy):
         if first[run] == NEVER:
-            close = cdist(unit[run, None], unit[run:])[0] <= radius
-            first[run:][close & (first[run:] == NEVER)] = run
+            close = np.array(tree.query_ball_point(unit[run], radius))
+            first[close[first[close] == NEVER]] = run
     return first
+
+
+def spread_runs(points: Float[np.ndarray, "n d"], most: int) -> Int[np.ndarray, " kept"]:
+    """At most so many of the rows, each the farthest from those before it.
+
+    A random choice would leave holes, and would waste runs wherever the design is dense.
+    """
+    if len(points) <= most:
+        return np.arange(len(points))
+    # Among too many candidates, the farthest would all lie on the faces of the domain.
+    rows = np.random.default_rng(0).permutation(len(points))[: _CANDIDATES_PER_RUN * most]
+    candidates = points[rows]
+    kept = [0]
+    distance = np.full(len(rows), np.inf)
+    while len(kept) < most:
+        latest = cdist(candidates[kept[-1:]], candidates, "sqeuclidean")[0]
+        distance = np.minimum(distance, latest)
+        distance[kept[-1]] = -1.0
+        kept.append(int(distance.argmax()))
+    return np.sort(rows[kept])
+
+
+def neighbourhoods(unit: Float[np.ndarray, "n d"], most: int) -> list[Int[np.ndarray, " _rows"]]:
+    """The runs in compact sets of at most that size, by halving along the widest parameter."""
+    parts = [np.arange(len(unit))]
+    while len(parts[0]) > most:
+        ordered = (rows[np.argsort(unit[rows, unit[rows].std(0).argmax()])] for rows in parts)
+        parts = [half for rows in ordered for half in np.array_split(rows, 2)]
+    return parts
 
 
 def same_runs(points: Float[np.ndarray, "a d"], runs: Float[np.ndarray, "n d"]) -> np.ndarray:
@@ -116,6 +156,30 @@ class HeldOut(NamedTuple):
     mean: Float[np.ndarray, "ways n q"]
     variance: Float[np.ndarray, "ways n #q"]  # includes the known noise
 
+    @classmethod
+    def of(cls, solved: Conditioned, weights: AnyArray, ways: HoldOuts) -> "HeldOut":
+        """Predict each set of runs from all the others, given the posterior of their `weights`.
+
+        The residuals of a set B have the covariance C = ((K^-1)_BB)^-1, and are equal to C alpha_B.
+        For a set of one run that is Eq. 5.12 of Rasmussen & Williams (2006).
+        """
+        alpha, whitener = jax.device_get(solved)
+        variance = np.where(ways == NEVER, np.nan, 1 / np.einsum("ij,ij->j", whitener, whitener))
+        residual = variance[..., None] * alpha
+        for way, labels in enumerate(ways):
+            for label in np.flatnonzero(np.bincount(labels[labels != NEVER]) > 1):
+                rows = np.flatnonzero(labels == label)
+                # (K^-1)_BB is too ill-conditioned to form, so C comes from its triangular factor.
+                factor = np.linalg.qr(whitener[:, rows], mode="r")
+                root = solve_triangular(factor, np.eye(len(rows)), check_finite=False)
+                variance[way, rows] = (root**2).sum(1)
+                residual[way, rows] = root @ (root.T @ alpha[rows])
+        return cls(weights - residual, variance[..., None])
+
+    def inflated(self, weights: Float[np.ndarray, "n q"], factor: Any) -> "HeldOut":
+        """The predictions of these `weights`, with their squared errors `factor` times larger."""
+        return self._replace(mean=weights + np.sqrt(factor) * (self.mean - weights))
+
     def hardest(self) -> tuple[Float[np.ndarray, "n q"], Float[np.ndarray, "n q"]]:
         """The mean and variance of each run, held out in the way that gives the most variance."""
         variance = np.broadcast_to(self.variance, self.mean.shape)
@@ -126,33 +190,23 @@ class HeldOut(NamedTuple):
 def held_out(
     kernel: str, hyper: Hyperparameters, x: AnyArray, weights: AnyArray, noise: Any, ways: HoldOuts
 ) -> HeldOut:
-    """Predict each set of runs from all the others, under one group's kernel. Needs float64.
-
-    `x` (n, f), `weights` (n, q) and `noise` (n,) are those of the runs. The residuals of a set B
-    have the covariance C = ((K^-1)_BB)^-1, and are equal to C alpha_B. For a set of one run that is
-    Eq. 5.12 of Rasmussen & Williams (2006).
-    """
-    alpha, whitener = jax.device_get(solve(kernel, hyper, x, weights, noise)[0])
-    variance = np.where(ways == NEVER, np.nan, 1 / np.einsum("ij,ij->j", whitener, whitener))
-    residual = variance[..., None] * alpha
-    for way, labels in enumerate(ways):
-        for label in np.flatnonzero(np.bincount(labels[labels != NEVER]) > 1):
-            rows = np.flatnonzero(labels == label)
-            # (K^-1)_BB is too ill-conditioned to form, so C comes from its triangular factor.
-            factor = np.linalg.qr(whitener[:, rows], mode="r")
-            root = solve_triangular(factor, np.eye(len(rows)), check_finite=False)
-            variance[way, rows] = (root**2).sum(1)
-            residual[way, rows] = root @ (root.T @ alpha[rows])
-    return HeldOut(weights - residual, variance[..., None])
+    """`HeldOut.of` under one group's kernel, for runs at `x` with `noise`. Needs float64."""
+    return HeldOut.of(solve(kernel, hyper, x, weights, noise)[0], weights, ways)
 
 
 def held_out_of_groups(
-    process: GaussianProcess, weights: np.ndarray, noise: np.ndarray, ways: HoldOuts
+    kernel: str,
+    hyper: Hyperparameters,
+    sizes: Sequence[int],
+    x: AnyArray,
+    weights: np.ndarray,
+    noise: Float[np.ndarray, "groups n"],
+    ways: HoldOuts,
 ) -> HeldOut:
-    """`held_out` for each component under its own group's kernel. `noise` is (groups, n)."""
+    """`held_out` for each component, under its own group's kernel."""
     mean, variance = np.empty((2, len(ways), *weights.shape))
-    for group, span in enumerate(spans(process.sizes)):
-        own = held_out(process.kernel, process.hyper[group], process.x, weights, noise[group], ways)
+    for group, span in enumerate(spans(sizes)):
+        own = held_out(kernel, hyper[group], x, weights, noise[group], ways)
         mean[..., span] = own.mean[..., span]
         variance[..., span] = own.variance
     return HeldOut(mean, variance)

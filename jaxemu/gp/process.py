@@ -21,6 +21,7 @@ from jaxemu._jax.tracing import AnyArray, namespace
 from jaxemu.core.stored import Stored
 from jaxemu.gp.algebra import Conditioned, condition
 from jaxemu.gp.kernels import PROFILES, Profile, squared_distance
+from jaxemu.gp.network import Network
 
 # The diagonal of a covariance gains this, times the number of runs and the prior variance, so that
 # rounding cannot make its Cholesky factorisation fail.
@@ -35,10 +36,13 @@ class InputMap(Stored, kind="input-map"):
 
     The projections of x on `directions` are then appended. A simulator often varies fastest along
     a mixture of its parameters, and that mixture so gets a length scale of its own.
+
+    Last come the `features`, if there are any. They are nonlinear functions of u - 1/2.
     """
 
     bend: Float[AnyArray, " d"]  # the warp b of each axis; model files use this name
-    directions: Float[AnyArray, "d f-d"]
+    directions: Float[AnyArray, "d directions"]
+    features: Network | None = None
 
     @classmethod
     def of_warps(cls, warps: Float[np.ndarray, " d"]) -> "InputMap":
@@ -52,13 +56,24 @@ class InputMap(Stored, kind="input-map"):
         return xp.where(xp.abs(self.bend) < 1e-9, 1e-9, self.bend)
 
     @property
-    def matrix(self) -> Float[AnyArray, "d f"]:
+    def matrix(self) -> Float[AnyArray, "d d+directions"]:
         """The linear map that appends the projections."""
         return namespace(self).hstack([np.eye(len(self.bend)), self.directions])
 
+    @property
+    def feature_count(self) -> int:
+        """How many of the coordinates are `features`."""
+        return 0 if self.features is None else self.features.linear.shape[-1]
+
+    @property
+    def coordinates(self) -> int:
+        """The number f of the kernel's coordinates."""
+        return sum(self.directions.shape) + self.feature_count
+
     def __call__(self, unit: Float[AnyArray, "*batch d"]) -> Float[Array, "*batch f"]:
         warps = self.nonzero_warps
-        return matmul(jnp.log1p(unit * jnp.expm1(warps)) / warps - 0.5, self.matrix)
+        x = matmul(jnp.log1p(unit * jnp.expm1(warps)) / warps - 0.5, self.matrix)
+        return x if self.features is None else jnp.concatenate([x, self.features(unit - 0.5)], -1)
 
     def on_host(self, unit: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n f"]:
         """The coordinates of many points, as a NumPy array."""
@@ -130,13 +145,17 @@ def spans(sizes: Sequence[int]) -> list[slice]:
 
 
 class GaussianProcess(Stored, kind="gaussian-process"):
-    """The processes of q component weights, conditioned on the training runs."""
+    """The processes of q component weights, conditioned on the training runs.
 
-    x: Float[AnyArray, "n f"]  # the runs
+    With a `network`, the processes describe what the mean of its members leaves of the weights.
+    """
+
+    x: Float[AnyArray, "n f"]  # the runs, or for a large design the centres among them (`solver`)
     hyper: Hyperparameters
     alpha: tuple[Float[AnyArray, "n _size"], ...]  # K^-1 weights, for each group
     coefficients: Float[AnyArray, "(f+1)*(f+1) q"]  # of the trend, for each product of two of 1, x
     kernel: str = eqx.field(static=True)
+    network: Network | None = None  # an ensemble, from x to the weights
 
     @classmethod
     def of(
@@ -147,8 +166,11 @@ class GaussianProcess(Stored, kind="gaussian-process"):
         x: Float[AnyArray, "n f"],
         weights: Float[AnyArray, "n q"],
         noise: Float[AnyArray, "groups n"],
+        network: Network | None = None,
     ) -> "GaussianProcess":
         """Condition on the runs' `weights`, whose noise has the variance `noise`. Needs float64."""
+        if network is not None:
+            weights = weights - network.of_members(x).mean(0)
         alpha, coefficients = [], []
         for group, span in enumerate(spans(sizes)):
             # Every group solves for all the weights, so that all share one compiled program.
@@ -156,7 +178,7 @@ class GaussianProcess(Stored, kind="gaussian-process"):
             xp = namespace(solved)
             alpha.append(xp.asarray(solved.alpha)[:, span])
             coefficients.append(xp.asarray(trend)[:, span])
-        return cls(x, hyper, tuple(alpha), xp.concatenate(coefficients, axis=1), kernel)
+        return cls(x, hyper, tuple(alpha), xp.concatenate(coefficients, axis=1), kernel, network)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -175,14 +197,15 @@ class GaussianProcess(Stored, kind="gaussian-process"):
     def mean(self, x: Float[np.ndarray, "a f"]) -> Float[np.ndarray, "a q"]:
         """The posterior mean at many points, in NumPy. Predictions use the faster `Mean`."""
         cross = np.asarray(_covariance(self.hyper, PROFILES[self.kernel], x, self.x))
-        return np.hstack([block @ alpha for block, alpha in zip(cross, self.alpha, strict=True)])
+        mean = np.hstack([block @ alpha for block, alpha in zip(cross, self.alpha, strict=True)])
+        return mean if self.network is None else mean + np.mean(self.network.of_members(x), 0)
 
     def conditioned(
         self, weights: AnyArray, noise: AnyArray, hyper: Hyperparameters | None = None
     ) -> "GaussianProcess":
         """The same process on other weights and, if given, with other hyperparameters."""
         hyper = self.hyper if hyper is None else hyper
-        return GaussianProcess.of(self.kernel, hyper, self.sizes, self.x, weights, noise)
+        return self.of(self.kernel, hyper, self.sizes, self.x, weights, noise, self.network)
 
 
 _covariance = jax.jit(Hyperparameters.covariance, static_argnums=1)
@@ -194,10 +217,16 @@ def solve(
 ) -> tuple[Conditioned, Float[Array, "(f+1)*(f+1) q"]]:
     """Condition one group's kernel on all the `weights`. Also returns the trend's coefficients."""
     solved = condition(hyper.of_runs(PROFILES[kernel], x, noise), weights)
-    # The trend's part of the posterior mean is a polynomial, so its sum over runs is done here.
+    return solved, trend_coefficients(hyper, x, solved.alpha)
+
+
+def trend_coefficients(
+    hyper: Hyperparameters, x: AnyArray, alpha: AnyArray
+) -> Float[Array, "(f+1)*(f+1) q"]:
+    """The trend's part of the posterior mean is a polynomial, so its sum over runs is done here."""
     affine = jnp.concatenate([jnp.ones_like(x[:, :1]), normalised(x)], axis=-1)
     monomials = (affine[:, :, None] * affine[:, None, :]).reshape(len(x), -1)
     degree = np.minimum(np.arange(affine.shape[1]), 1)
     degree = (degree[:, None] + degree).ravel()
     prior = hyper.trend[degree] * np.where(degree == 1, 0.5, 1.0)  # linear terms appear twice
-    return solved, prior[:, None] * matmul(monomials.T, solved.alpha)
+    return prior[:, None] * matmul(monomials.T, alpha)

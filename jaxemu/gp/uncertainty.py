@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -12,10 +13,12 @@ from jaxemu._jax.tracing import AnyArray, namespace
 from jaxemu.core.stored import Stored
 from jaxemu.gp.algebra import remaining_variance
 from jaxemu.gp.kernels import PROFILES
+from jaxemu.gp.network import Network
 from jaxemu.gp.process import GaussianProcess, Hyperparameters, solve
 
 # The exact variance costs runs^2, in time and in the file. A design of more than EXACT_RUNS keeps
-# the variance given only ANCHORS of its runs, scaled to match the exact one over the domain.
+# a network that has learned it. Without networks it keeps the variance given only ANCHORS of its
+# runs, scaled to match the exact one over the domain.
 EXACT_RUNS = 400
 ANCHORS = 128
 
@@ -27,25 +30,32 @@ class Uncertainty(Stored, kind="uncertainty"):
     whitener: Float[AnyArray, "groups a a"]  # the inverse Cholesky factor of their covariance
     scale: Float[AnyArray, " q"]  # the calibrated factor on each component's variance
     draws: GaussianProcess | None  # with a leading axis over draws of the hyperparameters
+    # The logarithm of each group's variance, in place of that given the anchors
+    learned: Network | None = None
 
     @classmethod
     def of(
         cls,
         process: GaussianProcess,
+        x: Float[AnyArray, "n f"],
         weights: Float[np.ndarray, "n q"],
         noise: Float[np.ndarray, "groups n"],
         draws: Sequence[Hyperparameters] = (),
         exact_runs: int = EXACT_RUNS,
     ) -> "Uncertainty":
-        """Factorise the anchors' covariance, and condition each of `draws`. The scale is 1."""
+        """Choose anchors among the runs at `x`, and condition each of `draws`. The scale is 1."""
         rows = chosen_runs(len(weights), ANCHORS if len(weights) > exact_runs else exact_runs)
-        anchors = process.x[rows]
+        anchors = x[rows]
         whiteners = [
             solve(process.kernel, process.hyper[i], anchors, weights[rows], own[rows])[0].whitener
             for i, own in enumerate(noise)
         ]
         drawn = [process.conditioned(weights, noise, hyper) for hyper in draws]
         return cls(anchors, stacked(whiteners), np.ones(weights.shape[1]), stacked(drawn))
+
+    def with_learned(self, network: Network) -> "Uncertainty":
+        """The same with the variance from a `network`, which needs no anchors."""
+        return Uncertainty(self.anchors[:0], self.whitener[:, :0, :0], self.scale, self.draws, network)
 
     @property
     def each_draw(self) -> list[GaussianProcess]:
@@ -57,25 +67,18 @@ class Uncertainty(Stored, kind="uncertainty"):
         self, process: GaussianProcess, point: Float[AnyArray, " f"]
     ) -> Float[Array, " q"]:
         """Each weight's variance at one point: with the nugget, without known noise or draws."""
-        of_groups = _variance(process.kernel, process.hyper, self.anchors, self.whitener, point)
+        if self.learned is None:
+            of_groups = _variance(process.kernel, process.hyper, self.anchors, self.whitener, point)
+        else:
+            of_groups = jnp.exp(self.learned(point))
         return of_groups[np.repeat(np.arange(len(of_groups)), process.sizes)] * self.scale
 
     def unscaled(self, process: GaussianProcess, points: np.ndarray) -> Float[np.ndarray, "p q"]:
         """`variance` at p points, without `scale`."""
-        of_groups = _variances(process.kernel, process.hyper, self.anchors, self.whitener, points)
+        if self.learned is not None:
+            return process.per_component(np.exp(self.learned(points)).T)
+        of_groups = variances(process.kernel, process.hyper, self.anchors, self.whitener, points)
         return process.per_component(of_groups)
-
-
-def exact_variance(
-    process: GaussianProcess, weights: np.ndarray, noise: np.ndarray, points: np.ndarray
-) -> Float[np.ndarray, "p q"]:
-    """`Uncertainty.unscaled` given every run. Only one n by n factor is in memory at a time."""
-
-    def of_group(i: int) -> Array:
-        solved, _ = solve(process.kernel, process.hyper[i], process.x, weights, noise[i])
-        return _variances(process.kernel, process.hyper[i], process.x, solved.whitener, points)
-
-    return process.per_component(np.array([np.asarray(of_group(i)) for i in range(len(noise))]))
 
 
 def _variance(
@@ -86,7 +89,7 @@ def _variance(
     return remaining_variance(whitener, cross, prior)[..., 0] + hyper.white(len(anchors))
 
 
-_variances = jax.jit(jax.vmap(_variance, (None, None, None, None, 0), -1), static_argnums=0)
+variances = jax.jit(jax.vmap(_variance, (None, None, None, None, 0), -1), static_argnums=0)
 
 
 def chosen_runs(runs: int, most: int) -> Int[np.ndarray, " rows"]:

@@ -17,7 +17,7 @@ from jaxemu.cosmo.approximate import FormulaOptions, dimensionless_power
 from jaxemu.cosmo.parameters import Cosmology, require_choice
 from jaxemu.cosmo.power.parameters import PowerParameters
 from jaxemu.cosmo.power.spectrum import PowerSpectrum, checked_grid
-from jaxemu.emulator.runs import checked_noise, checked_outputs
+from jaxemu.emulator.runs import checked_noise, checked_outputs, floats_with_gaps
 from jaxemu.fitting.fit import checked_design, fit
 
 # The baselines from fitting formulae, and whether each has baryon wiggles
@@ -62,9 +62,9 @@ def fit_power(
     shape = (len(theta), len(z), len(k))
 
     def on_grid(spectra: Any) -> np.ndarray:
-        spectra = as_floats(spectra, "The spectra")
+        spectra = floats_with_gaps(spectra, "The spectra")
         spectra = spectra[:, None] if spectra.ndim == 2 and len(z) == 1 else spectra
-        return checked_outputs(spectra, "log", shape)[order]
+        return checked_outputs(spectra, "log", shape, missing=True)[order]
 
     def physics(name: str, nonlinear: bool) -> Callable[[np.ndarray], np.ndarray]:
         cold = matter == "cold"

@@ -1,0 +1,112 @@
+"""Better inputs, learned from the runs.
+
+Outputs often depend mostly on a few nonlinear combinations of the parameters, as a power spectrum
+does on sigma_8. A tiny network finds such features, by maximising the marginal likelihood of a
+process that has them as further coordinates (Calandra et al. 2016).
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
+
+from jaxemu.fitting import evidence
+from jaxemu.fitting.estimate import TINY, Training
+from jaxemu.fitting.grouping import errors_of_runs
+from jaxemu.gp.hold_outs import folds_of, held_out, spread_runs
+from jaxemu.gp.network import Network
+from jaxemu.gp.process import InputMap
+from jaxemu.numerics.optimize import minimise
+
+# These are settings, with no derivation. `python -m benchmarks suites` shows what they achieve.
+FEWEST_RUNS = 80
+RUNS_PER_PARAMETER = 10  # the fewest
+LEARNING_RUNS = 512  # the most
+RUNS_PER_UNIT = 64  # of the hidden layer, which has 2 to 8 units
+COMPONENTS = 4  # the leading ones, from which the features are learned
+STEPS = 300
+WEIGHT_PRIOR = 1.0  # the standard deviation of each of the network's numbers
+FOLDS = (3, 6)  # the features are learned again without each of three folds out of six
+
+KERNEL = "matern52"  # with a smoother one, the features that are found do less well at new points
+
+
+class Learned(NamedTuple):
+    """Inputs with features, and the kernel with which those were learned."""
+
+    inputs: InputMap
+    logs: Float[np.ndarray, " p"]
+
+    def errors(self, training: Training) -> Float[np.ndarray, " n"]:
+        """Each run's held-out squared error in the leading components."""
+        training = training.leading(COMPONENTS)
+        hyper = evidence.hyperparameters(self.logs, 1.0)
+        x = self.inputs.on_host(training.unit)
+        noise = training.noise_of(slice(None))
+        found = held_out(KERNEL, hyper, x, training.weights, noise, training.hold_outs)
+        return errors_of_runs(training, found)
+
+
+def has_enough_runs(training: Training) -> bool:
+    """Whether features are worth seeking. A grid has too few values of each parameter."""
+    runs, parameters = training.unit.shape
+    fewest = max(FEWEST_RUNS, RUNS_PER_PARAMETER * parameters)
+    return runs >= fewest and parameters > 1 and not training.is_grid
+
+
+def learned(training: Training, plain: InputMap, seed: int, runs: int | None = None) -> Learned:
+    """Add features to the `plain` inputs. The network is sized for `runs`, or for all."""
+    runs = runs or len(training.unit)
+    training = training.rows(spread_runs(training.unit, LEARNING_RUNS)).leading(COMPONENTS)
+    parameters = training.unit.shape[1]
+    widths = [parameters, int(np.clip(runs // RUNS_PER_UNIT, 2, 8)), 2 if runs < 256 else 3]
+    network = Network.random(widths, np.random.default_rng(seed))
+    network = network.then(0.1 * np.eye(widths[-1]))
+    # The search starts from the directions in which a plane through the runs rises fastest.
+    slopes = np.linalg.lstsq(training.unit - training.unit.mean(0), training.scores)[0]
+    axes = np.linalg.svd(slopes)[0] @ np.eye(parameters, widths[-1])
+    network = dataclasses.replace(network, linear=axes)
+
+    (group,) = evidence.make_groups(training, [slice(0, len(training.eigenvalues))], KERNEL, plain)
+    logs = evidence.prior(plain.coordinates + widths[-1])[0]
+    start, unravel = ravel_pytree((logs, network))
+    on_device = jax.device_put((group, (logs, network)))
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        return jax.device_get(_potential(point, *on_device))
+
+    logs, network = jax.device_get(unravel(minimise(objective, start, STEPS, 0.02)[0]))
+    return Learned(dataclasses.replace(plain, features=network), logs)
+
+
+@jax.jit
+@jax.value_and_grad
+def _potential(point: Array, group: evidence.Group, like: tuple[Array, Network]) -> Array:
+    """The negative log posterior of the kernel's logs and the network, joined in `point`."""
+    logs, network = ravel_pytree(like)[1](point)
+    group = group._replace(inputs=dataclasses.replace(group.inputs, features=network))
+    prior = ((point[len(logs) :] / WEIGHT_PRIOR) ** 2).sum() / 2
+    return evidence.potential(logs, group) + prior
+
+
+def standardised(features: Network, unit: Float[np.ndarray, "n d"]) -> Network:
+    """The features, shifted and scaled to vary over the runs as the other coordinates do."""
+    values = np.asarray(features(unit - 0.5))
+    scale = 1 / (12**0.5 * values.std(0) + 1e-9)
+    return features.then(np.diag(scale), -scale * values.mean(0))
+
+
+def inflation(training: Training, found: Learned, plain: InputMap, seed: int) -> float:
+    """The factor by which the leading components' held-out squared errors are too small."""
+    tried, count = FOLDS
+    folds = folds_of(training.hold_outs, count, seed)[0]
+    apparent = found.errors(training)[folds < tried].sum()
+    true = 0.0
+    for fold in range(tried):
+        others = training.rows(np.flatnonzero(folds != fold))
+        again = learned(others, plain, seed, len(folds))
+        true += again.errors(training)[folds == fold].sum()
+    return max(1.0, true / (apparent + TINY))
