@@ -223,10 +223,13 @@ def _new_runs(model: Model, rows: Float[np.ndarray, "n d"]) -> Bool[np.ndarray, 
 
 def _unseen(emulator: Emulator, theta: Float[np.ndarray, "n d"]) -> Prediction:
     """The prediction as it would be if no baseline had a run at any of these points."""
-    first, *others = emulator.layers
-    if all((runs_at(layer, theta) == NEVER).all() for layer in others):
+    own = {0} if emulator.runs is None else emulator.runs.of_layers().keys()
+    layers = list(enumerate(emulator.layers))
+    if all((runs_at(layer, theta) == NEVER).all() for i, layer in layers if i not in own):
         return emulator.predict(theta)
-    found = [predicted_weights(first, theta), *(unseen_weights(own, theta) for own in others)]
+    found = [
+        (predicted_weights if i in own else unseen_weights)(layer, theta) for i, layer in layers
+    ]
     return prediction_from_weights(emulator, found)
 
 
@@ -283,10 +286,15 @@ def _outliers(found: Validation, unit: Float[np.ndarray, "n d"]) -> Int[np.ndarr
 
 def _plain_leave_one_out(emulator: Emulator) -> Validation:
     """Hold out one run at a time, and none of its neighbours. That shows a wrong run best."""
-    first, *others = emulator.layers
     runs = emulator.training_runs
-    found = [in_closed_form(first, runs, np.arange(len(emulator.theta))[None])]
-    found += [predicted_weights(layer, emulator.theta) for layer in others]
+    found = [predicted_weights(layer, emulator.theta) for layer in emulator.layers]
+    for index, fitted in runs.of_layers().items():
+        layer = emulator.layers[index]
+        singly = in_closed_form(layer, fitted, np.arange(len(fitted[0]))[None])
+        # A later tier may hold only some of the runs.
+        row = np.arange(len(emulator.theta))
+        row = row if len(row) == len(fitted[0]) else runs_at(layer, emulator.theta)
+        found[index][:, row != NEVER] = singly[:, row[row != NEVER]]
     prediction = prediction_from_weights(emulator, found, runs.noise)
     return _on_runs("leave-one-out", emulator, *_mean_and_std(prediction))
 

@@ -1,6 +1,5 @@
 """For `jaxemu fit --baseline`: models of cheaper runs, checked against the runs to be fitted."""
 
-import dataclasses
 from collections.abc import Sequence
 from functools import singledispatch
 from typing import Any
@@ -10,7 +9,6 @@ import numpy as np
 import jaxemu
 from jaxemu.cli.runs import NAMES, Runs
 from jaxemu.cli.selection import Record
-from jaxemu.core.checks import within
 from jaxemu.cosmo.power.fit import BASELINES
 from jaxemu.cosmo.power.spectrum import PowerSpectrum
 from jaxemu.tables.grids import difference, differing_run
@@ -57,16 +55,4 @@ def _on_grid_of(model: Any, name: str, runs: Runs, units: str | None) -> Any:
 def _(pk: PowerSpectrum, name: str, runs: Runs, units: str | None) -> Any:
     if units is None:
         raise ValueError(f"{name} is a power spectrum, so the runs need --kind power.")
-    k = np.asarray(runs.x)
-    z = np.array(runs.axes[0].values)
-    if pk.engine is None or pk.units != units:
-        return pk.at(k, z, units)
-    own_k, own_z = pk.own_grid
-    if differing_run([k, own_k]) is None and differing_run([1 + z, 1 + own_z]) is None:
-        return pk.engine
-    # A smaller box, or a coarser one, covers only some of the wavenumbers.
-    reached = k[within(k, pk.k_range)]
-    if not len(reached):
-        raise ValueError(f"{name} reaches none of the runs' wavenumbers.")
-    on_grid = pk.at(reached, z, units).engine
-    return dataclasses.replace(on_grid, coordinate=tuple(reached.tolist()))
+    return pk

@@ -11,7 +11,7 @@ from jaxemu.core.checks import require_integer
 from jaxemu.core.model import require_engine
 from jaxemu.core.progress import progress as progress_bar
 from jaxemu.design.generation import sobol
-from jaxemu.emulator.emulator import Emulator
+from jaxemu.emulator.layer import Layer
 from jaxemu.gp import Hyperparameters
 from jaxemu.gp.algebra import condition
 from jaxemu.gp.hold_outs import spread_runs
@@ -42,7 +42,13 @@ def augment(
     rng = np.random.default_rng(seed)
     # Candidates reach 10% past each face and are clipped, so that some lie on faces and corners.
     candidates = np.unique((1.2 * sobol(_CANDIDATES, d, rng) - 0.1).clip(0, 1), axis=0)
-    kernels = _posteriors(emulator, candidates, sobol(_PROBES, d, rng))
+    probes = sobol(_PROBES, d, rng)
+    fitted = {0: (None, None)} if emulator.runs is None else emulator.runs.of_layers()
+    kernels = [
+        kernel
+        for index, (_, noise) in fitted.items()
+        for kernel in _posteriors(emulator.layers[index], noise, candidates, probes)
+    ]
     chosen: list[int] = []
     with progress_bar("Choosing runs", n, progress) as advance:
         for _ in range(n):
@@ -79,20 +85,22 @@ class _KernelPosterior(NamedTuple):
         return np.maximum(self.among.diagonal() - (self.explained**2).sum(1), 0) + self.noise
 
 
-def _posteriors(model: Emulator, unit: np.ndarray, probes: np.ndarray) -> list[_KernelPosterior]:
+def _posteriors(
+    layer: Layer, known_noise: np.ndarray | None, unit: np.ndarray, probes: np.ndarray
+) -> list[_KernelPosterior]:
     """The posterior at the candidates `unit`, for each kernel whose error is not negligible."""
-    layer = model.layers[0]
     process = layer.process
     count = len(unit)
     importance = layer.basis.eigenvalues * layer.uncertainty.value.scale
-    kept = spread_runs(np.asarray(process.x)[:, : unit.shape[1]], _MOST_KNOWN)
-    x = process.x[kept]
+    runs = np.asarray(process.x if layer.design is None else layer.design)
+    kept = spread_runs(runs[:, : unit.shape[1]], _MOST_KNOWN)
+    x = runs[kept]
     kernels = []
     with jax.enable_x64():
         points = layer.input_map.on_host(np.vstack([unit, probes]))
         for i, span in enumerate(spans(process.sizes)):
             hyper = process.hyper[i]
-            known = np.zeros(len(process.x)) if model.runs is None else model.runs.weight_noise[i]
+            known = np.zeros(len(runs)) if known_noise is None else known_noise[i]
             rows = np.asarray(_covariance(process.kernel, hyper, x, known[kept], points, count))
             noise = float(hyper.white(len(x)) + np.median(known))
             blocks = rows[:, count:].copy(), rows[:, :count], np.empty((count, 0))

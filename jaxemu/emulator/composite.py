@@ -28,7 +28,10 @@ class Composite(Model, kind="composite"):
 
     def value(self, row: Float[Array, " d"], *shared: Any) -> Float[Array, "*shape"]:
         total = sum((surface(*place) for surface, place in self._places(row)), jnp.zeros(()))
-        return (jnp.exp(total) if self.is_logarithmic else total).reshape(self.shape)
+        flat = (jnp.exp(total) if self.is_logarithmic else total).ravel()
+        for emulator in (own for surface in self.surfaces for own in surface.emulators):
+            flat = flat if emulator.empty is None else jnp.where(emulator.empty, jnp.nan, flat)
+        return flat.reshape(self.shape)
 
     def error(self, row: Float[Array, " d"], *shared: Any) -> Prediction:
         errors = [surface.error(*place) for surface, place in self._places(row)]

@@ -16,9 +16,13 @@ from jaxemu.core.stored import Stored
 from jaxemu.emulator.layer import Layer
 from jaxemu.gp import GaussianProcess, Hyperparameters
 from jaxemu.gp.hold_outs import NEVER, HoldOuts, held_out_of_groups, hold_outs, same_runs
+from jaxemu.gp.network import Network
 from jaxemu.gp.uncertainty import Uncertainty
 
 MAX_CONDITIONED_RUNS = 10_000  # `condition` is exact, so its memory grows as their square
+
+# The runs' weights in one layer, and the variance of their known noise
+Weights = tuple[Float[np.ndarray, "n q"], Float[np.ndarray, "groups n"]]
 
 
 class Runs(Stored, kind="runs"):
@@ -31,7 +35,8 @@ class Runs(Stored, kind="runs"):
     posterior: Hyperparameters | None  # with a leading axis over draws
     baseline_vectors: tuple[np.ndarray, ...] = ()  # of each baseline layer, before co-kriging
     # The `weights` and `weight_noise` of each further layer that was fitted to these runs
-    further: tuple[tuple[np.ndarray, np.ndarray], ...] | None = None
+    further: tuple[Weights, ...] | None = None
+    derived: Network | None = None  # the further inputs that the fit was given
     missing: Bool[np.ndarray, "n *shape"] | None = None  # only in a file, which cannot hold NaN
 
     def compact(self) -> "Runs":
@@ -47,7 +52,7 @@ class Runs(Stored, kind="runs"):
         y.flags.writeable = False
         return dataclasses.replace(self, y=y, missing=None)
 
-    def of_layers(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    def of_layers(self) -> dict[int, Weights]:
         """The weights and their noise, by the index of each layer that was fitted to the runs."""
         further = enumerate(self.further or (), 1 + len(self.baseline_vectors))
         return {0: (self.weights, self.weight_noise), **dict(further)}
@@ -132,31 +137,32 @@ def flat_transformed(y: Any, transform: str | None) -> Float[Any, "n m"]:
     return (namespace(y).log(y) if transform == "log" else y).reshape(len(y), -1)
 
 
-def held_out_weights(layer: Layer, runs: Runs | None) -> Float[np.ndarray, "2 n q"]:
+def held_out_weights(layer: Layer, fitted: Weights | None) -> Float[np.ndarray, "2 n q"]:
     """The weights of each of the layer's runs as the others predict them, and their errors.
 
     A fit stores these. A layer without them, such as a conditioned one, gives them in closed form.
     """
     if layer.held_out is not None:
         return np.asarray(layer.held_out, float)
-    return in_closed_form(layer, runs, hold_outs(_design(layer)))
+    return in_closed_form(layer, fitted, hold_outs(_design(layer)))
 
 
-def in_closed_form(layer: Layer, runs: Runs | None, ways: HoldOuts) -> Float[np.ndarray, "2 n q"]:
+def in_closed_form(
+    layer: Layer, fitted: Weights | None, ways: HoldOuts
+) -> Float[np.ndarray, "2 n q"]:
     """`held_out_weights` for these ways of holding runs out, with the layer's own kernels.
 
     A network has seen the runs, so it is left out.
     """
     process = layer.process
     with jax.enable_x64():
-        if runs is None:
+        if fitted is None:
             # Without known noise, each run's weights are the mean there plus white * alpha.
             white = process.per_component(process.hyper.white(len(process.x))[:, None])
             weights = process.mean(np.asarray(process.x)) + white * np.hstack(process.alpha)
             noise = np.zeros((len(process.sizes), len(weights)))
         else:
-            weights = runs.weights
-            noise = runs.weight_noise
+            weights, noise = fitted
         kernels = process.kernel, process.hyper, process.sizes
         mean, variance = held_out_of_groups(*kernels, process.x, weights, noise, ways).hardest()
     scale = layer.uncertainty.value.scale
@@ -203,8 +209,11 @@ def leave_one_out(
     layers: tuple[Layer, ...], runs: Runs, theta: Float[np.ndarray, "n d"]
 ) -> list[Float[np.ndarray, "2 n _q"]]:
     """Each layer's weights at each training run, predicted without that run, and their errors."""
-    first, *baseline = layers
-    return [held_out_weights(first, runs), *(unseen_weights(layer, theta) for layer in baseline)]
+    fitted = {index: own for index, own in runs.of_layers().items() if len(own[0]) == len(theta)}
+    return [
+        held_out_weights(layer, fitted[i]) if i in fitted else unseen_weights(layer, theta)
+        for i, layer in enumerate(layers)
+    ]
 
 
 def reconditioned(

@@ -54,6 +54,11 @@ class Surface(Stored, kind="surface"):
         cls, emulators: Sequence[Emulator], rows: Axis | None = None, columns: Axis | None = None
     ) -> "Surface":
         """The surface of emulators whose outputs have one shape, (..., columns)."""
+        if (rows or columns) and any(own.empty is not None for own in emulators):
+            raise ValueError(
+                "Some of the emulator's outputs are empty, since too few runs held them. A spline "
+                "needs the whole grid, so fit on a range that the runs fill."
+            )
         return cls(tuple(emulators), rows, columns, ()).restore()
 
     def compact(self) -> "Surface":

@@ -58,7 +58,6 @@ def calibrate(
     training: Training,
     probes: Float[np.ndarray, "probes d"],
     inflation: float,
-    local: Float[np.ndarray, " n"] | None,
     rescale: bool,
 ) -> tuple[Float[np.ndarray, " q"], Float[np.ndarray, "2 n q"]]:
     """The values of `Uncertainty.scale` and of `Layer.held_out` for the `estimate`'s process.
@@ -66,29 +65,30 @@ def calibrate(
     Args:
         probes: Points of the unit cube that stand for the domain.
         inflation: A factor on the held-out squared errors.
-        local: The factor on each run's variance, if the `uncertainty` has an error map.
         rescale: False keeps the size that the kernel gives the variance, as the paper does.
     """
     process, (mean, variance), exact = conditioning
     weights = training.weights
     noise = training.group_noise(process.sizes)
     known_noise = process.per_component(noise)
-
-    if local is not None:
-        variance = known_noise + local[:, None] * (variance - known_noise)
+    is_mapped = uncertainty.learned is not None
 
     # Where there are refits, each run is predicted with hyperparameters that have not seen it.
     mean = mean.copy()
     for unseen, inputs, hyper in estimate.refits:
         refitted = estimate._replace(inputs=inputs, hyper=hyper).held_out(training)
-        mean[unseen] = refitted.inflated(weights, estimate.inflation_of(weights.shape[1])).mean[unseen]
+        mean[unseen] = refitted.inflated(weights, estimate.inflation_of(weights.shape[1])).mean[
+            unseen
+        ]
     held_out = HeldOut(mean, variance).inflated(weights, inflation)
 
     points = estimate.inputs.on_host(probes)
     anchored = uncertainty.unscaled(process, points)
-    if len(uncertainty.anchors) == len(weights) or local is not None:
+    if len(uncertainty.anchors) == len(weights) or is_mapped:
         exact = anchored
-    covered = np.ones(len(weights)) if len(weights) <= EVEN_RUNS else coverage(training.unit)
+    # An error map already allows for the design's density.
+    is_even = len(weights) <= EVEN_RUNS or is_mapped
+    covered = np.ones(len(weights)) if is_even else coverage(training.unit)
     # A run says little about the model's error if its known noise is most of its variance.
     telling = covered[:, None] * np.nan_to_num(1 - known_noise / variance).clip(1e-12)
     telling *= np.isfinite(variance)
@@ -122,7 +122,7 @@ def calibrate(
             scatter=(white / held_out.variance[0]).mean(0),
             runs=len(np.unique(training.hold_outs[0])),
             sampled=estimate.draws is not None,
-            crowding=crowding(training.unit[covered > 0]),
+            crowding=1.0 if is_mapped else crowding(training.unit[covered > 0]),
         )
         scale = variance_scale(evidence)
         # A fit that lacks some of the runs does worse than the whole one, and its bars must say so.

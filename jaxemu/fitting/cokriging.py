@@ -21,12 +21,12 @@ from jaxtyping import Array, Bool, Float
 from jaxemu._jax.tracing import AnyArray
 from jaxemu.core.space import Space
 from jaxemu.emulator.layer import Layer
-from jaxemu.fitting import network, pilot
+from jaxemu.fitting import features, pilot
 from jaxemu.fitting.baseline import mean_variance, with_vectors
 from jaxemu.fitting.default import SEARCH_RUNS, overfit
 from jaxemu.fitting.estimate import TINY, FitOptions, Training
 from jaxemu.fitting.evidence import FITTED_COMPONENTS
-from jaxemu.fitting.training import fit_layer, reduced
+from jaxemu.fitting.training import fit_layer, probes_of, reduced
 from jaxemu.gp.algebra import condition, leave_one_out, log_marginal_likelihood
 from jaxemu.gp.network import Network
 from jaxemu.gp.uncertainty import chosen_runs
@@ -41,7 +41,6 @@ _LOG_VARIANCE_PRIOR = (-3.0, 2.0)  # mean and standard deviation, for each term 
 
 FEATURES = 4  # the baseline's leading components that may be inputs
 _FEATURE_SHARE = 0.5  # they are offered if they leave less than this of a pilot's squared error
-_FEATURE_SAMPLES = 2048  # of the baseline, from which a network learns to give them
 
 
 class Difference(NamedTuple):
@@ -161,7 +160,7 @@ def as_features(
 ) -> Network | None:
     """The layers' leading components as features, if the difference seems to depend on them."""
     theta, values, noise, _ = difference.rows(chosen_runs(len(difference.theta), pilot.MOST_RUNS))
-    weights = partial(_leading_weights, layers, options)
+    weights = partial(_leading_weights, layers, space, options)
     _, training = reduced(space, theta, values, noise, options)
     scores = training.leading(FITTED_COMPONENTS).scores
     at_runs = weights(theta) / 12**0.5
@@ -171,23 +170,26 @@ def as_features(
     with_them = pilot.regress(training.unit, scores, coordinates).error
     if (with_them**2).sum() >= _FEATURE_SHARE * (without**2).sum():
         return None
-
-    # A network that gives those components makes a layer that stands without the others.
-    points = space.sample(_FEATURE_SAMPLES)
-    return network.regression(space.to_unit(points) - 0.5, weights(points), options.seed)
+    return features.of_function(weights, space, theta, options.seed)
 
 
 def _leading_weights(
-    layers: Sequence[Layer], options: FitOptions, theta: Float[np.ndarray, "n d"]
+    layers: Sequence[Layer], space: Space, options: FitOptions, theta: Float[np.ndarray, "n d"]
 ) -> Float[np.ndarray, "n FEATURES"]:
     """The weights of the principal components of the layers' sum."""
     vectors = np.vstack([layer.basis.vectors for layer in layers])
     scaled = vectors / (np.hypot.reduce(vectors) + TINY) if options.scales_each_output else vectors
     weights = np.hstack([layer.on_host(Layer.weights, theta) for layer in layers])
-    sample = np.hstack([own.on_host(Layer.weights, layers[0].space.sample(512)) for own in layers])
+    sample = np.hstack([own.on_host(Layer.weights, probes_of(space)) for own in layers])
     variances, axes = np.linalg.eigh(scaled @ scaled.T)
     root = axes * np.sqrt(variances.clip(0))
     centre = sample.mean(0)
     _, sizes, directions = np.linalg.svd((sample - centre) @ root, full_matrices=False)
     count = min(FEATURES, int((sizes > 1e-4 * sizes[0]).sum()) or 1)
-    return (weights - centre) @ root @ directions[:count].T * 512**0.5 / (sizes[:count] + TINY)
+    return (
+        (weights - centre)
+        @ root
+        @ directions[:count].T
+        * len(sample) ** 0.5
+        / (sizes[:count] + TINY)
+    )

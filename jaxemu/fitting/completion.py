@@ -21,7 +21,9 @@ _RIDGES = 10.0 ** np.arange(-14, 1)  # the white variance, over that of the lead
 
 
 def completed(
-    start: Float[np.ndarray, "n m"], missing: Bool[np.ndarray, "n m"], unit: Float[np.ndarray, "n m"]
+    start: Float[np.ndarray, "n m"],
+    missing: Bool[np.ndarray, "n m"],
+    unit: Float[np.ndarray, "n m"],
 ) -> tuple[Float[np.ndarray, "n m"], Float[np.ndarray, "n m"]]:
     """The values with better guesses in the gaps, and the variance of those over that at `start`.
 
@@ -38,7 +40,9 @@ def completed(
         for rows, centre, patterns in folds:
             for run in rows[missing[rows].any(1)]:
                 gaps = missing[run]
-                (guess,), (variance,) = _posterior(patterns, values[run] - centre, gaps, gaps, ridge)
+                (guess,), (variance,) = _posterior(
+                    patterns, values[run] - centre, gaps, gaps, ridge
+                )
                 # The two guesses are averaged by their precisions.
                 variance = scale * variance
                 kept = variance / (variance + unit[run, gaps] + TINY)
@@ -77,7 +81,11 @@ def _folds(values: Float[np.ndarray, "n m"]) -> Iterator[Fold]:
 
 
 def _posterior(
-    patterns: np.ndarray, row: np.ndarray, unknown: np.ndarray, asked: np.ndarray, ridges: np.ndarray
+    patterns: np.ndarray,
+    row: np.ndarray,
+    unknown: np.ndarray,
+    asked: np.ndarray,
+    ridges: np.ndarray,
 ) -> tuple[Float[np.ndarray, "ridges asked"], Float[np.ndarray, "ridges asked"]]:
     """The mean and variance of the `asked` values of a centred row, given all but the `unknown`."""
     seen = patterns[:, ~unknown]
@@ -97,7 +105,9 @@ def _best_ridge(
     for rows, centre, patterns in folds:
         for run in rows[hidden[rows].any(1)]:
             row = values[run] - centre
-            mean, variance = _posterior(patterns, row, missing[run] | hidden[run], hidden[run], _RIDGES)
+            mean, variance = _posterior(
+                patterns, row, missing[run] | hidden[run], hidden[run], _RIDGES
+            )
             errors.append((mean - row[hidden[run]]) ** 2)
             variances.append(variance)
     squares = np.hstack(errors)

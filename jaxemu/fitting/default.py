@@ -10,7 +10,7 @@
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ from jaxemu.numerics.optimize import laplace_factor, minimise
 SEARCH_RUNS = 384  # to optimise the candidates
 SCORING_RUNS = 1024  # to score them
 NEIGHBOURHOOD_RUNS = 640  # in each part of the design on which the winner is refined
-NEIGHBOURHOODS = 12  # more parts than this would not move the hyperparameters
+NEIGHBOURHOODS = 6  # more parts than this would not move the hyperparameters
 MULTISTART_RUNS = 120  # up to this many runs, each mode is sought from several starts
 # A search over p hyperparameters is taken to shrink the held-out squared error of its n runs by the
 # factor 1 + OVERFIT_PER_HYPERPARAMETER p / n. The value is a setting, with no derivation.
@@ -100,7 +100,7 @@ def estimate(
     options: FitOptions,
     show: bool,
     refit: bool,
-    offered: Network | None = None,
+    offered: Sequence[Network] = (),
 ) -> Estimate:
     """Choose the form of the model and its hyperparameters. The options are `fit_layer`'s."""
     prior = _warp_prior(space, whole)
@@ -108,8 +108,8 @@ def estimate(
     scored = len(training.unit)
     candidates = _candidates(training, prior, options, show)
     best = min(candidates, key=lambda candidate: candidate.expected_error(scored))
-    if options.networks:
-        best = _with_more_inputs(training, best, prior, offered, options, show)
+    if offered or options.networks:
+        best = _with_more_inputs(whole, best, prior, offered, options, show)
     first = best.groups[0]
     logs = best.logs
     drawn = None
@@ -175,14 +175,15 @@ def _with_kernel(
 
 
 def _with_more_inputs(
-    training: Training,
+    whole: Training,
     best: _Candidate,
     prior: _WarpPrior,
-    offered: Network | None,
+    offered: Sequence[Network],
     options: FitOptions,
     show: bool,
 ) -> _Candidate:
     """The `best` candidate, or a clearly better one with the `offered` or with learned features."""
+    training = whole.at_most(SCORING_RUNS)
     runs = len(training.unit)
     plain = _starting_inputs(training, prior)
     to_beat = (1 - FEATURE_PRICE) * best.expected_error(runs)
@@ -191,18 +192,22 @@ def _with_more_inputs(
         inputs = dataclasses.replace(plain, features=features.standardised(network, training.unit))
         return _with_kernel(training, inputs, prior.held, options, show)
 
-    if offered is not None and (other := candidate(offered)).expected_error(runs) < to_beat:
-        best = other
-        to_beat = other.expected_error(runs)
-    if not features.has_enough_runs(training) or not best.groups[0].stationary:
+    for other in map(candidate, offered):
+        if other.expected_error(runs) < to_beat:
+            best = other
+            to_beat = other.expected_error(runs)
+    if not (options.networks and features.has_enough_runs(training) and best.groups[0].stationary):
         return best
+    # A large design can spare runs that the scores never see, and its features need no check.
+    spare = np.setdiff1d(range(len(whole.unit)), chosen_runs(len(whole.unit), SCORING_RUNS))
+    is_unseen = len(spare) >= 2 * SCORING_RUNS
     with progress("Learning inputs", 1, show):
-        found = features.learned(training, plain, options.seed)
+        found = features.learned(whole.rows(spare) if is_unseen else training, plain, options.seed)
     # Each test is costlier than the last, and most features fail the first.
     if found.errors(training).mean() > to_beat:
         return best
     other = candidate(found.inputs.features)
-    if other.expected_error(runs) < to_beat:
+    if other.expected_error(runs) < to_beat and not is_unseen:
         with progress("Checking the inputs", 1, show):
             inflation = features.inflation(training, found, plain, options.seed)
         other = other._replace(inflation=inflation)
@@ -379,7 +384,9 @@ def _pruned(
     served = [errors[i, span] for i, span in zip(kept, spans(sizes), strict=True)]
     dropped = squared_errors(training, 0.0)[sum(sizes) :]
     fitted_to = [training.initial_groups[i] for i in kept]
-    return _Candidate([groups[i] for i in kept], logs[kept], fitted_to, sizes, np.r_[*served, dropped])
+    return _Candidate(
+        [groups[i] for i in kept], logs[kept], fitted_to, sizes, np.r_[*served, dropped]
+    )
 
 
 def _sample(

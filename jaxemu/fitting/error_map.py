@@ -12,15 +12,18 @@ from jaxtyping import Float
 from scipy.spatial import KDTree
 
 from jaxemu.fitting import network
+from jaxemu.fitting.calibration import MOST_CROWDING, WIDENING
 from jaxemu.fitting.conditioning import Conditioning
 from jaxemu.fitting.estimate import TINY, Training
 from jaxemu.fitting.grouping import errors_of_runs
+from jaxemu.gp.hold_outs import HeldOut
 from jaxemu.gp.network import Network
 from jaxemu.gp.process import InputMap, spans
 from jaxemu.gp.uncertainty import chosen_runs
 
 POINTS = 1024  # over the whole domain, and as many again among the runs
 NEIGHBOURS = 16  # the runs whose errors give the local factor at a point
+STEPS = 3000
 _MOST_RUNS = 8192  # that serve as neighbours
 
 
@@ -28,7 +31,7 @@ class ErrorMap(NamedTuple):
     """What the calibration needs."""
 
     network: Network  # from the kernel's coordinates to the logarithm of each group's variance
-    at_runs: Float[np.ndarray, " n"]  # the local factor, without each run's own error
+    held_out: HeldOut  # with variances that follow the map
 
 
 def points(unit: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "points d"]:
@@ -47,16 +50,22 @@ def points(unit: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "points d"]:
 def learned(
     conditioning: Conditioning, training: Training, inputs: InputMap, where: np.ndarray, seed: int
 ) -> ErrorMap:
-    """The map, from a `conditioning` whose variance is at the `points` that are given as `where`."""
+    """The map, from a `conditioning` that has its variance at `where`, the `points`."""
     process, held_out, variance = conditioning
-    expected = (training.importance * held_out.variance[0]).sum(1)
+    at_runs = inputs.on_host(training.unit)
+    at_points = inputs.on_host(where)
+    logs = np.log(variance[:, [span.start for span in spans(process.sizes)]] + TINY)
+    known_noise = process.per_component(training.group_noise(process.sizes))
+    of_model = held_out.variance - known_noise
+    if len(process.x) < len(at_runs):  # a projected process has no variance for each run
+        exact = network.regression(at_points, logs, seed, STEPS)
+        of_model[0] = process.per_component(np.exp(exact(at_runs)).T)
+    expected = (training.importance * (of_model[0] + known_noise)).sum(1)
     excess = np.log(errors_of_runs(training, held_out) / (expected + TINY) + TINY)
     excess = (excess - np.median(excess)).clip(-6, 6)
 
     # Nearness is as the leading component's kernel sees it.
     metric = np.sqrt(process.hyper.beta[0] + 1e-9)
-    at_runs = inputs.on_host(training.unit)
-    at_points = inputs.on_host(where)
     rows = chosen_runs(len(excess), _MOST_RUNS)
     tree = KDTree(metric * at_runs[rows])
     # A run that is in the tree is its own nearest neighbour, which must not count.
@@ -66,7 +75,18 @@ def learned(
     centre = around_runs.mean()
     slope = np.clip(np.cov(around_runs, excess)[0, 1] / (around_runs.var() + TINY), 0, 1)
 
-    of_groups = variance[:, [span.start for span in spans(process.sizes)]]
-    logs = np.log(of_groups + TINY) + slope * (around_points - centre)[:, None]
-    found = network.regression(at_points, logs, seed)
-    return ErrorMap(found, np.exp(slope * (around_runs - centre)))
+    factor = slope * (around_points - centre) + _unchecked(training.unit, where)
+    found = network.regression(at_points, logs + factor[:, None], seed, STEPS)
+    local = np.exp(slope * (around_runs - centre))[:, None]
+    return ErrorMap(found, held_out._replace(variance=known_noise + local * of_model))
+
+
+def _unchecked(unit: Float[np.ndarray, "n d"], where: np.ndarray) -> Float[np.ndarray, " points"]:
+    """The logarithm of a further factor, for points that are farther from any run than runs are.
+
+    No held-out error checks the variance there. It is widened as a crowded small design's is.
+    """
+    tree = KDTree(unit)
+    spacing = tree.query(unit[chosen_runs(len(unit), _MOST_RUNS)], [2])[0]
+    beyond = tree.query(where)[0] / (np.quantile(spacing, 0.95) + TINY)
+    return WIDENING.uneven * np.log(beyond.clip(1, MOST_CROWDING))

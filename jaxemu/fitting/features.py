@@ -3,22 +3,30 @@
 Outputs often depend mostly on a few nonlinear combinations of the parameters, as a power spectrum
 does on sigma_8. A tiny network finds such features, by maximising the marginal likelihood of a
 process that has them as further coordinates (Calandra et al. 2016).
+
+Features that are known beforehand are also turned into a network, so that a model stands alone.
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
+from jaxemu.core.checks import as_floats
+from jaxemu.core.space import Space
 from jaxemu.fitting import evidence
 from jaxemu.fitting.estimate import TINY, Training
 from jaxemu.fitting.grouping import errors_of_runs
+from jaxemu.fitting.network import regression
 from jaxemu.gp.hold_outs import folds_of, held_out, spread_runs
 from jaxemu.gp.network import Network
 from jaxemu.gp.process import InputMap
+from jaxemu.gp.uncertainty import chosen_runs
 from jaxemu.numerics.optimize import minimise
 
 # These are settings, with no derivation. `python -m benchmarks suites` shows what they achieve.
@@ -30,6 +38,10 @@ COMPONENTS = 4  # the leading ones, from which the features are learned
 STEPS = 300
 WEIGHT_PRIOR = 1.0  # the standard deviation of each of the network's numbers
 FOLDS = (3, 6)  # the features are learned again without each of three folds out of six
+
+MOST_DERIVED = 8
+_SAMPLES = 3072  # points on which a network learns known features, beside as many of the runs
+_SAMPLE_STEPS = 8000
 
 KERNEL = "matern52"  # with a smoother one, the features that are found do less well at new points
 
@@ -78,7 +90,8 @@ def learned(training: Training, plain: InputMap, seed: int, runs: int | None = N
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         return jax.device_get(_potential(point, *on_device))
 
-    logs, network = jax.device_get(unravel(minimise(objective, start, STEPS, 0.02)[0]))
+    mode, _ = minimise(objective, np.asarray(start), STEPS, tolerance=0.02)
+    logs, network = jax.device_get(unravel(jnp.asarray(mode)))
     return Learned(dataclasses.replace(plain, features=network), logs)
 
 
@@ -90,6 +103,26 @@ def _potential(point: Array, group: evidence.Group, like: tuple[Array, Network])
     group = group._replace(inputs=dataclasses.replace(group.inputs, features=network))
     prior = ((point[len(logs) :] / WEIGHT_PRIOR) ** 2).sum() / 2
     return evidence.potential(logs, group) + prior
+
+
+def of_function(
+    function: Callable[[np.ndarray], Any], space: Space, theta: np.ndarray, seed: int
+) -> Network:
+    """Features that follow a `function` of many points, wherever in the domain it is finite."""
+    runs = theta[chosen_runs(len(theta), _SAMPLES)]
+    points = np.r_[runs, space.sample(_SAMPLES)]
+    values = np.asarray(as_floats(function(points.copy()), "The derived inputs"), float)
+    if values.shape[:1] != (len(points),) or not 0 < values[0].size <= MOST_DERIVED:
+        raise ValueError(
+            f"`derived` must map parameters of shape (n, {theta.shape[1]}) to (n, 1) up to "
+            f"(n, {MOST_DERIVED}); for {len(points)} points it gave {values.shape}."
+        )
+    values = values.reshape(len(points), -1)
+    is_finite = np.isfinite(values).all(1)
+    if not is_finite[: len(runs)].all():
+        raise ValueError(f"`derived` is not finite at the run {runs[is_finite.argmin()].tolist()}.")
+    standard = values[is_finite] / (values[: len(runs)].std(0) + TINY)
+    return regression(space.to_unit(points[is_finite]) - 0.5, standard, seed, _SAMPLE_STEPS)
 
 
 def standardised(features: Network, unit: Float[np.ndarray, "n d"]) -> Network:

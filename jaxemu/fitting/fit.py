@@ -14,7 +14,7 @@ Shapes use n for the runs, d for the parameters, m for the flat outputs and q fo
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,11 +26,12 @@ from jaxemu.core.stored import Info
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.runs import flat_transformed, leave_one_out
 from jaxemu.fitting import baseline as baselines
-from jaxemu.fitting import gaps
+from jaxemu.fitting import features, gaps
 from jaxemu.fitting.determination import why_undetermined
 from jaxemu.fitting.estimate import FitOptions
 from jaxemu.fitting.suite import Suite, checked_suite
 from jaxemu.fitting.tiers import fit_layers
+from jaxemu.gp.network import Network
 
 MIN_RUNS = 3
 MAX_RUNS = 100_000
@@ -50,6 +51,7 @@ def fit(
     seed: int = 0,
     noise: ArrayLike | None = None,
     baseline: baselines.Baseline | Sequence[baselines.Baseline] | None = None,
+    derived: Callable[[np.ndarray], Any] | None = None,
     components: int | float | None = None,
     kernel: str | None = None,
     kernels: int | None = None,
@@ -78,6 +80,8 @@ def fit(
         baseline: A cheap function from an array of parameters to outputs like `y`, or any Model,
             such as an emulator of cheaper runs. The runs then teach only the difference, or the
             ratio under "log". Of a list of baselines, each serves the outputs where it is good.
+        derived: A function from parameters (n, d) to a few quantities that may make better inputs,
+            such as sigma_8. They are used if they lower the held-out error.
         components: The number of principal components, or as a float the fraction of the variance
             below which one is left out.
         kernel: "squared_exponential", "matern52" or "matern32".
@@ -99,7 +103,10 @@ def fit(
         options = options.resolved(len(theta))
         suite = checked_suite(theta, y, noise, x, output_names, transform)
         given = baselines.checked(baseline, space, suite, transform)
-        return _fit(space, suite, given, options, progress)
+        if derived is not None and (preset or not callable(derived)):
+            raise ValueError("`derived` must be a function, and does not go with a preset.")
+        inputs = None if derived is None else features.of_function(derived, space, theta, seed)
+        return _fit(space, suite, given, inputs, options, progress)
 
 
 def refit(emulator: Emulator, keep: ArrayLike, method: str | None = None) -> Emulator:
@@ -122,10 +129,18 @@ def fit_on_rows(emulator: Emulator, rows: np.ndarray, method: str | None) -> Emu
     with jax.enable_x64():
         layers = baselines.with_vectors(emulator.layers[1:], runs.baseline_vectors)
         known = baselines.Known(layers, np.ones(runs.y[0].size, bool), {"kind": "emulator"})
-        return _fit(emulator.space, suite, [known] if layers else [], options, show=False)
+        given = [known] if layers else []
+        return _fit(emulator.space, suite, given, runs.derived, options, show=False)
 
 
-def _fit(space: Space, suite: Suite, given: list[Any], options: FitOptions, show: bool) -> Emulator:
+def _fit(
+    space: Space,
+    suite: Suite,
+    given: list[Any],
+    derived: Network | None,
+    options: FitOptions,
+    show: bool,
+) -> Emulator:
     """Fit checked runs. `given` holds the checked baselines."""
     present = ~np.isnan(suite.y).reshape(len(suite.y), -1)
     empty = gaps.empty_outputs(present, len(space.names))
@@ -138,7 +153,9 @@ def _fit(space: Space, suite: Suite, given: list[Any], options: FitOptions, show
     baseline, source = baselines.as_layers(given, space, usable, options, show)
     flat = flat_transformed(usable.y, options.transform)
     flat_noise = None if noise is None else noise.reshape(flat.shape)
-    layers, runs, record = fit_layers(space, theta, flat, flat_noise, baseline, options, show)
+    layers, runs, record = fit_layers(
+        space, theta, flat, flat_noise, baseline, derived, options, show
+    )
 
     pairs = zip(layers, leave_one_out(layers, runs, theta), strict=True)
     held_out = sum(own.basis.mean + weights @ own.basis.vectors for own, (weights, _) in pairs)

@@ -114,7 +114,7 @@ def _predicted(unit: np.ndarray, y: Float[np.ndarray, "n m"]) -> Float[np.ndarra
     for rows in neighbourhoods(unit, pilot.MOST_RUNS):
         columns = np.flatnonzero((~np.isnan(y[rows])).sum(0) >= 3)
         if np.isnan(part := y[np.ix_(rows, columns)]).any():
-            found[np.ix_(range(3), rows, columns)] = _in_neighbourhood(unit[rows], part)
+            found[np.ix_(np.arange(3), rows, columns)] = _in_neighbourhood(unit[rows], part)
     return found
 
 

@@ -32,7 +32,6 @@ STEPS = (3000, 30_000)  # the fewest and the most
 LEARNING_RATE = 0.03
 WEIGHT_DECAY = 0.01
 _SMALL_HIDDEN = (32, 32)  # for `regression`
-_SMALL_STEPS = 3000
 _WARM_UP = 100  # steps
 _FIRST_OUTPUT = 0.1  # the size of the outputs before training
 
@@ -90,13 +89,15 @@ def _shows_promise(
     return ((missed - share * change) ** 2).sum() < _TRIAL_SHARE * (missed**2).sum()
 
 
-def regression(x: Float[np.ndarray, "n f"], y: Float[np.ndarray, "n m"], seed: int) -> Network:
+def regression(
+    x: Float[np.ndarray, "n f"], y: Float[np.ndarray, "n m"], seed: int, steps: int
+) -> Network:
     """A small network that roughly follows `y`, at points `x` of the centred unit cube."""
     centre = y.mean(0)
     size = (y - centre).std() + TINY
     rows = np.arange(len(x))
     samples = Training(x, (y - centre) / size, np.ones(y.shape[1]), 0 * y, rows[None])
-    found = trained(x, samples, rows, _SMALL_HIDDEN, _SMALL_STEPS, [seed])
+    found = trained(x, samples, rows, _SMALL_HIDDEN, steps, [seed])
     return found.then(size * np.eye(y.shape[1]), centre)
 
 
@@ -131,7 +132,11 @@ def _descend(
     import optax  # it takes a while to import, and most fits do not need it
 
     def rate(step: Any) -> Array:
-        return LEARNING_RATE * jnp.cos(jnp.pi / 2 * step / steps) ** 2 * jnp.minimum(1, (1 + step) / _WARM_UP)
+        return (
+            LEARNING_RATE
+            * jnp.cos(jnp.pi / 2 * step / steps) ** 2
+            * jnp.minimum(1, (1 + step) / _WARM_UP)
+        )
 
     optimiser = optax.contrib.muon(rate, weight_decay=WEIGHT_DECAY)
 

@@ -7,10 +7,8 @@ layers before it by `cokriging`.
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -23,6 +21,7 @@ from jaxemu.fitting import cokriging, gaps, pilot
 from jaxemu.fitting.cokriging import Cokriged, Difference
 from jaxemu.fitting.estimate import TINY, FitOptions
 from jaxemu.fitting.training import LayerFit, fit_layer
+from jaxemu.gp.network import Network
 from jaxemu.gp.uncertainty import chosen_runs
 
 # These are settings, with no derivation.
@@ -41,6 +40,7 @@ class _Task(NamedTuple):
 
     space: Space
     baseline: tuple[Layer, ...]
+    derived: Network | None
     options: FitOptions
     show: bool
 
@@ -62,6 +62,7 @@ def fit_layers(
     y: Float[np.ndarray, "n m"],
     noise: Float[np.ndarray, "n m"] | None,
     baseline: tuple[Layer, ...],
+    derived: Network | None,
     options: FitOptions,
     show: bool,
 ) -> tuple[tuple[Layer, ...], Runs, dict[str, Any]]:
@@ -70,7 +71,7 @@ def fit_layers(
     The first tier's layer comes first, then the `baseline`, and then the other tiers' layers.
     """
     target = y - baselines.outputs(baseline, theta)
-    task = _Task(space, baseline, options, show)
+    task = _Task(space, baseline, derived, options, show)
     stack = _Stack(baseline, (), *np.zeros((2, y.shape[1])))
     present = ~np.isnan(y)
     earlier = np.zeros(y.shape[1], bool)
@@ -91,25 +92,32 @@ def fit_layers(
 
     first, *later = stack.fits
     further = tuple((own.runs.weights, own.runs.weight_noise) for own in later)
-    vectors = tuple(layer.basis.vectors for layer in baseline)
-    kept = dataclasses.replace(first.runs, further=further or None, baseline_vectors=vectors)
+    vectors = tuple(np.asarray(layer.basis.vectors) for layer in baseline)
+    kept = dataclasses.replace(
+        first.runs, further=further or None, baseline_vectors=vectors, derived=derived
+    )
     tiers = [{"outputs": len(own.layer.rest), "runs": len(own.runs.weights)} for own in stack.fits]
     return stack.layers, kept, first.record | {"tiers": tiers, "adjusted": stack.is_adjusted}
 
 
 def _with_layer(task: _Task, stack: _Stack, tier: Difference, separate: bool) -> _Stack:
     """The stack with one more layer, for the outputs of the `tier`."""
-    space, baseline, options, show = task
+    space, baseline, derived, options, show = task
     # Sampling would take long, and would add little to outputs that are poorly known anyway.
     options = options._replace(method="map") if stack.fits else options
     known = Cokriged(stack.layers, tier)
     if stack.layers and not options.preset:
         known = cokriging.cokriged(stack.layers, space, tier, options, separate)
-    features = None
+    offered = [derived]
     if baseline and options.networks and not options.preset:
-        features = cokriging.as_features(baseline, space, known.difference, options)
+        offered.append(cokriging.as_features(baseline, space, known.difference, options))
+    features = [own for own in offered if own is not None]
     theta, values, noise, wanted = known.difference
-    form: dict[str, Any] = {"inflation": known.inflation, "features": features, "separate": separate}
+    form: dict[str, Any] = {
+        "inflation": known.inflation,
+        "features": features,
+        "separate": separate,
+    }
     own = fit_layer(space, theta, values, noise, options, show, refit=True, **form)
 
     layer = among_all(own.layer, wanted)

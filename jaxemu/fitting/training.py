@@ -6,6 +6,7 @@ hyperparameters. The processes are conditioned on the runs, perhaps about a `net
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -42,7 +43,7 @@ class LayerFit(NamedTuple):
     def squared_error(self) -> Float[np.ndarray, " m"]:
         """Each output's mean squared error on held-out runs, with the truncation error."""
         layer = self.layer
-        missed = (held_out_weights(layer, self.runs)[0] - self.runs.weights) @ layer.basis.vectors
+        missed = (held_out_weights(layer, None)[0] - self.runs.weights) @ layer.basis.vectors
         return (missed**2).mean(0) + layer.truncation
 
 
@@ -57,7 +58,7 @@ def fit_layer(
     refit: bool = False,
     inflation: float = 1.0,
     exact_runs: int = EXACT_RUNS,
-    features: Network | None = None,
+    features: Sequence[Network] = (),
     separate: bool = False,
 ) -> LayerFit:
     """Fit the flat, transformed outputs `target`. Needs float64.
@@ -70,7 +71,7 @@ def fit_layer(
         inflation: The factor on the held-out squared errors, where an earlier step has already
             used the runs.
         exact_runs: The most runs for which the layer keeps the exact variance.
-        features: Further inputs for the search to try.
+        features: Sets of further inputs for the search to try.
         separate: Make each output a component of its own.
     """
     full, training = reduced(space, theta, target, noise, options, separate)
@@ -107,12 +108,13 @@ def fit_layer(
         picks = np.linspace(0, len(estimate.draws.nugget) - 1, SPREAD_DRAWS).astype(int)
         draws = [estimate.draws[i] for i in picks]
     uncertainty = Uncertainty.of(process, x, training.weights, weight_noise, draws, exact_runs)
-    local = None
     if is_mapped:
-        variance, local = error_map.learned(conditioning, training, estimate.inputs, probes, options.seed)
-        uncertainty = uncertainty.with_learned(variance)
-    fitted = estimate, conditioning, uncertainty, training
-    scale, held_out = calibrate(*fitted, probes, inflation, local, options.preset is None)
+        found = error_map.learned(conditioning, training, estimate.inputs, probes, options.seed)
+        uncertainty = uncertainty.with_learned(found.network)
+        conditioning = conditioning._replace(held_out=found.held_out)
+    scale, held_out = calibrate(
+        estimate, conditioning, uncertainty, training, probes, inflation, options.preset is None
+    )
 
     basis = Basis(full.mean, full.scale, full.vectors[:count])
     regression = Float64((estimate.inputs, process))

@@ -28,12 +28,8 @@ NEAR_COPY = 0.35
 SAME_LEVEL = 0.1
 NEVER = -1  # the label of a run that is not held out, and the index of a run that is not found
 _FOLDED_WAYS = 3  # to hold out levels of more parameters at once would leave too few runs
-_MOST_LEVELS = (
-    200  # a parameter with more values is as good as continuous
-)
-_CANDIDATES_PER_RUN = (
-    4  # `spread_runs` chooses among this many for each that it returns
-)
+_MOST_LEVELS = 200  # a parameter with more values is as good as continuous
+_CANDIDATES_PER_RUN = 4  # `spread_runs` chooses among this many for each that it returns
 
 # One row for each way, in which runs with the same label are held out together. The first row joins
 # near copies. Each further row joins the runs on each level of one parameter.

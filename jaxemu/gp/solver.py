@@ -21,7 +21,7 @@ from jaxemu.gp.process import Hyperparameters, solve, trend_coefficients
 from jaxemu.gp.uncertainty import variances
 from jaxemu.numerics.linalg import cholesky, solve_lower
 
-CENTRES = 3000
+CENTRES = 2560
 FOLDS = 5  # in which a projected process holds out its runs
 _CHUNK = 1024  # the runs whose kernels are in memory at once
 _LEVEL_RUNS = 2048  # the levels of a large grid are held out within random parts of this size
@@ -79,25 +79,22 @@ def _projected(problem: Regression, values: np.ndarray, probes: np.ndarray) -> S
         share = jnp.zeros((len(centres), len(centres) + values.shape[1]))
         for rows, real in _chunks(np.flatnonzero(fold_of == fold)):
             share = _added(kernel, basis, share, x[rows], values[rows], real * precision[rows])
-        shares.append(share)
+        shares.append(share.block_until_ready())  # or the queued chunks would fill the memory
     total = sum(shares[1:], shares[0])
 
     mean = np.empty_like(values)
-    variance = np.empty(len(x))
-    for fold, share in enumerate(shares):
-        own = np.flatnonzero(fold_of == fold)
-        alpha, spread = _posterior(kernel, basis, total - share, x[np.resize(own, len(probes))])
-        variance[own] = float(spread.mean()) + white + noise[own]
-        for rows, _ in _chunks(own):
+    for fold in range(FOLDS):
+        alpha, _ = _posterior(kernel, basis, total - shares.pop(0), probes[:1])
+        for rows, _ in _chunks(np.flatnonzero(fold_of == fold)):
             mean[rows] = _mean(kernel, basis, alpha, x[rows])
-    left_out = _with_levels(problem, values, HeldOut(mean[None], variance[None, :, None]))
 
-    alpha, spread = _posterior(kernel, basis, total, probes)
-    beyond = _features(kernel, basis, probes)[1] + hyper.white(len(x))
+    alpha, variance = _posterior(kernel, basis, total, probes)
+    variance = np.array(variance + hyper.white(len(x)))
+    # Each run's own variance would double the cost, so all get the usual one.
+    at_runs = np.median(variance) + noise
+    left_out = _with_levels(problem, values, HeldOut(mean[None], at_runs[None, :, None]))
     coefficients = trend_coefficients(hyper, basis.centres, alpha)
-    return Solution(
-        np.asarray(alpha), np.asarray(coefficients), left_out, np.array(spread + beyond)
-    )
+    return Solution(np.asarray(alpha), np.asarray(coefficients), left_out, variance)
 
 
 def _chunks(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -158,11 +155,12 @@ def _added(
 
 @partial(jax.jit, static_argnums=0)
 def _posterior(kernel: str, basis: _Basis, equations: Array, points: Array) -> tuple[Array, Array]:
-    """The coefficients of the centres' kernels, and the variance of their sum at the points."""
+    """The coefficients of the centres' kernels, and the variance at the points."""
     count = len(equations)
     factor = cholesky(equations[:, :count] + jnp.eye(count))
     whitened = solve_lower(factor, solve_lower(factor, equations[:, count:]), transposed=True)
-    spread = (solve_lower(factor, _features(kernel, basis, points)[0]) ** 2).sum(0)
+    features, beyond = _features(kernel, basis, points)
+    spread = (solve_lower(factor, features) ** 2).sum(0) + beyond
     return solve_lower(basis.factor, whitened, transposed=True), spread
 
 

@@ -55,7 +55,9 @@ class Uncertainty(Stored, kind="uncertainty"):
 
     def with_learned(self, network: Network) -> "Uncertainty":
         """The same with the variance from a `network`, which needs no anchors."""
-        return Uncertainty(self.anchors[:0], self.whitener[:, :0, :0], self.scale, self.draws, network)
+        return Uncertainty(
+            self.anchors[:0], self.whitener[:, :0, :0], self.scale, self.draws, network
+        )
 
     @property
     def each_draw(self) -> list[GaussianProcess]:
