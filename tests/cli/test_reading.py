@@ -350,7 +350,7 @@ def test_a_fit_with_gaps_is_predicted_and_validated_from_the_same_files(given, c
     np.savetxt("design.txt", np.c_[RUNS + 1, THETA[:, ::-1]])
     np.savetxt("x.txt", np.log10(X), header="log10_r")
     for place, z in enumerate(REDSHIFTS[:2]):
-        np.savetxt(f"xi_z{z:g}.txt", np.log10(SPECTRA[:, place]))
+        np.savetxt(f"xi_z{z:g}.txt", np.where(GAPS, -999, np.log10(SPECTRA[:, place])))
     options = "--x x.txt --stored-as log10 --x-stored-as log10 --missing -999 --method map"
     command(f"fit 'xi_z{{z}}.txt' --design design.txt --parameters b,a {options}")
 
