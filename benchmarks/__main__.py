@@ -14,6 +14,8 @@ from benchmarks.harness import Row, Table, number
 
 TOPICS = (
     "accuracy",
+    "suites",
+    "gaps",
     "engine",
     "power",
     "cosmology",

@@ -23,21 +23,73 @@ def jitted_cosmopower(probe="mpk_nonlin"):
     return lambda: compiled(row)
 
 
-def scikit_learn(theta, y, components=10):
-    """One anisotropic kernel for the leading components of ln y: a function to mean and error."""
+def scikit_learn(theta, y, components=10, leading=10, starts=(1e-2,), searched=1000):
+    """One anisotropic kernel for the leading components of y: a function to the mean and error.
+
+    The kernel is optimised on the `leading` components of `searched` runs, from each of `starts` for
+    the noise. It is then conditioned on all the runs.
+    """
     from sklearn.decomposition import PCA
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
     low, width = theta.min(0), np.ptp(theta, axis=0)
-    basis = PCA(components).fit(flat := np.log(y).reshape(len(y), -1))
+    unit = (theta - low) / width
+    basis = PCA(min(components, len(y) - 1, y.shape[1])).fit(y)
+    scores = basis.transform(y)
     kernel = kernels.ConstantKernel() * kernels.RBF(np.ones(theta.shape[1]), (0.1, 1e3))
-    process = GaussianProcessRegressor(kernel + kernels.WhiteKernel(1e-2), normalize_y=True)
-    process.fit((theta - low) / width, basis.transform(flat))
+
+    def searched_from(noise):
+        search = GaussianProcessRegressor(
+            kernel + kernels.WhiteKernel(noise, (1e-10, 10)), normalize_y=True
+        )
+        return search.fit(unit[:searched], scores[:searched, :leading])
+
+    search = max(map(searched_from, starts), key=lambda own: own.log_marginal_likelihood_value_)
+    process = GaussianProcessRegressor(search.kernel_, optimizer=None, normalize_y=True)
+    process.fit(unit, scores)
 
     def predict(points):
         weights, std = process.predict((points - low) / width, return_std=True)
-        mean = np.exp(basis.inverse_transform(weights))
-        return mean, mean * np.sqrt(std**2 @ basis.components_**2)
+        weights, std = (array.reshape(len(points), -1) for array in (weights, std))
+        return basis.inverse_transform(weights), np.sqrt(std**2 @ basis.components_**2)
+
+    return predict
+
+
+def plain_network(theta, y, steps=20_000):
+    """The mean of two networks of 3 x 96 SiLU units on 40 components, trained by AdamW."""
+    import equinox as eqx
+    import optax
+
+    centre, spread = theta.mean(0), theta.std(0)
+    axes = np.linalg.svd(y - y.mean(0), full_matrices=False)[2][:40]
+    scores = (y - y.mean(0)) @ axes.T
+    size = scores[:, 0].std()
+    x, target = jnp.asarray((theta - centre) / spread), jnp.asarray(scores / size)
+    optimiser = optax.adamw(optax.cosine_decay_schedule(3e-3, steps), weight_decay=0.1)
+
+    def trained(key):
+        network = eqx.nn.MLP(x.shape[1], len(axes), 96, 3, jax.nn.silu, key=key)
+        start, rest = eqx.partition(network, eqx.is_array)
+
+        def loss(arrays, rows):
+            missed = jax.vmap(eqx.combine(arrays, rest))(x[rows]) - target[rows]
+            return jnp.sqrt((missed**2).sum(1) + 1e-12).mean()
+
+        def step(state, key):
+            arrays, moments = state
+            gradient = jax.grad(loss)(arrays, jax.random.randint(key, (128,), 0, len(x)))
+            updates, moments = optimiser.update(gradient, moments, arrays)
+            return (optax.apply_updates(arrays, updates), moments), None
+
+        state = start, optimiser.init(start)
+        return eqx.combine(jax.lax.scan(step, state, jax.random.split(key, steps))[0][0], rest)
+
+    networks = [trained(jax.random.key(seed)) for seed in (0, 1)]
+
+    def predict(points):
+        found = np.mean([jax.vmap(own)((points - centre) / spread) for own in networks], axis=0)
+        return y.mean(0) + size * found @ axes
 
     return predict
 

@@ -126,6 +126,19 @@ def ten_parameters(runs=20_000):
     return _suite(_cube(10), simulator, runs)
 
 
+def goku(folder):
+    """Goku's cheap runs (Yang, Bird & Ho 2025), tested at its 21 wide high-fidelity cosmologies."""
+    data = np.load(folder / "goku/goku.npz")
+    space = jaxemu.Space(dict(zip(map(str, data["names"]), data["bounds"], strict=True)))
+    small_box = 1 / (1 + (0.6 / data["k"]) ** 6)
+    y = (1 - small_box) * np.log(data["spectra_l1"]) + small_box * np.log(data["spectra_l2"])
+    y = y.reshape(len(y), -1)
+    theta = data["theta_low"]
+    rest = np.setdiff1d(np.arange(len(y)), data["high_index"])
+    tests = data["high_index"][:21]
+    return Suite(space, theta[rest], y[rest], theta[tests], y[tests])
+
+
 PROBLEMS = (
     distances,
     borehole,
@@ -133,5 +146,4 @@ PROBLEMS = (
     noisy_waves,
     halo_occupation,
     acoustic_peaks,
-    ten_parameters,
 )

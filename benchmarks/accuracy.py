@@ -45,7 +45,10 @@ def halofit(folder):
     for name, model in models.items():
         for label, key in (("Table 3", "table3"), ("40 random tests", "test")):
             yield tested(f"{name}, {label}", model.predict(data[f"theta_{key}"]), data[f"pk_{key}"])
-    mean, std = scikit_learn(theta, power)(data["theta_test"])
+    ln_mean, relative = scikit_learn(theta, np.log(power).reshape(len(theta), -1))(
+        data["theta_test"]
+    )
+    mean, std = np.exp(ln_mean), np.exp(ln_mean) * relative
     yield scored("scikit-learn, 40 random tests", mean, std, data["pk_test"].reshape(mean.shape))
 
 

@@ -54,7 +54,7 @@ def emulator_error(scale):
     model = _problems.emulator(points=420 * scale)
 
     def peer():
-        return partial(_peers.scikit_learn(model.theta, model.y), model.space.sample(1))
+        return partial(_peers.scikit_learn(model.theta, np.log(model.y)), model.space.sample(1))
 
     return Case(lambda row: model.predict(row).std, model.space, "scikit-learn", peer)
 

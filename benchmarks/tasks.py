@@ -75,7 +75,10 @@ def run_campaign(scale):
 
 def fit(scale):
     write_runs(theta := _problems.design(37 * scale), y=(y := curves(theta)))
-    call, peer = partial(jaxemu.fit, SPACE, theta, y, "log"), partial(_peers.scikit_learn, theta, y)
+    call, peer = (
+        partial(jaxemu.fit, SPACE, theta, y, "log"),
+        partial(_peers.scikit_learn, theta, np.log(y)),
+    )
     return Task(call, "fit runs.npz --log", "scikit-learn", peer)
 
 

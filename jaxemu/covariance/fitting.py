@@ -192,7 +192,9 @@ def _best_frame(space: Space, theta: np.ndarray, matrices: np.ndarray) -> tuple[
 
     def loss(candidate: tuple[str, np.ndarray]) -> float:
         components = _components(matrices, candidate[1])
-        trial = fit(space, theta, components, same_units=True, method="map", progress=False)
+        trial = fit(
+            space, theta, components, same_units=True, method="map", networks=False, progress=False
+        )
         return float(_held_out((trial,), candidate[1], matrices).kl.mean())
 
     lower = np.linalg.cholesky(matrices.mean(0))

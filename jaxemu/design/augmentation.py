@@ -93,7 +93,7 @@ def _posteriors(
     count = len(unit)
     importance = layer.basis.eigenvalues * layer.uncertainty.value.scale
     runs = np.asarray(process.x if layer.design is None else layer.design)
-    kept = spread_runs(runs[:, : unit.shape[1]], _MOST_KNOWN)
+    kept = spread_runs(runs[:, : unit.shape[1]], _MOST_KNOWN, candidates=len(runs))
     x = runs[kept]
     kernels = []
     with jax.enable_x64():

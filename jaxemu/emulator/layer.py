@@ -60,6 +60,8 @@ class Layer(Stored, kind="layer"):
         label = self.label
         if not is_traced(process):
             content = np.asarray(process.alpha[0]).tobytes() + np.asarray(process.x).tobytes()
+            if (learned := self.uncertainty.value.learned) is not None:
+                content += np.asarray(learned.linear).tobytes()
             label = Label(hashlib.sha256(content).digest())
         mean = Float64(Mean.of(inputs, process))
         return dataclasses.replace(self, mean=mean, draws=Float64(draws), label=label)

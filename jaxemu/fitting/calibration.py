@@ -14,7 +14,6 @@ from scipy.spatial.distance import cdist
 
 from jaxemu.fitting.conditioning import Conditioning
 from jaxemu.fitting.estimate import TINY, Estimate, Training
-from jaxemu.gp.hold_outs import HeldOut
 from jaxemu.gp.uncertainty import Uncertainty
 
 
@@ -67,20 +66,13 @@ def calibrate(
         inflation: A factor on the held-out squared errors.
         rescale: False keeps the size that the kernel gives the variance, as the paper does.
     """
-    process, (mean, variance), exact = conditioning
+    process, (_, variance), exact = conditioning
     weights = training.weights
     noise = training.group_noise(process.sizes)
     known_noise = process.per_component(noise)
     is_mapped = uncertainty.learned is not None
 
-    # Where there are refits, each run is predicted with hyperparameters that have not seen it.
-    mean = mean.copy()
-    for unseen, inputs, hyper in estimate.refits:
-        refitted = estimate._replace(inputs=inputs, hyper=hyper).held_out(training)
-        mean[unseen] = refitted.inflated(weights, estimate.inflation_of(weights.shape[1])).mean[
-            unseen
-        ]
-    held_out = HeldOut(mean, variance).inflated(weights, inflation)
+    held_out = conditioning.held_out.inflated(weights, inflation)
 
     points = estimate.inputs.on_host(probes)
     anchored = uncertainty.unscaled(process, points)

@@ -7,6 +7,7 @@ and 1, is the one that best explains its held-out errors.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,9 @@ from jaxemu.gp.process import GaussianProcess, spans
 from jaxemu.gp.solver import CENTRES, Regression, Solution, solution
 
 NETWORK_PRICE = 0.05  # the fraction of a held-out run's mean error that a network must remove
+# The members have a fifth more runs than a check, and they are averaged. If errors fall as 1 / runs,
+# and averaging removes a seventh of their square, this much of a check's squared error is left.
+MEMBERS_ERROR = 0.6
 _COLUMNS = 32  # values are padded to a multiple of this, so that groups share a compiled program
 
 
@@ -54,33 +58,39 @@ def conditioned(
     points = estimate.inputs.on_host(probes)
     centres = spread_runs(x, CENTRES)
     noise = training.group_noise(estimate.sizes)
-    inflation = estimate.inflation_of(len(training.eigenvalues))
-    alone, blended, shares = [], [], []
-    for group, span in enumerate(spans(estimate.sizes)):
+    groups = spans(estimate.sizes)
+    series, solutions = [], []
+    for group, span in enumerate(groups):
         hyper = estimate.hyper[group]
         problem = Regression(estimate.kernel, hyper, x, noise[group], training.hold_outs, centres)
         values = training.weights[:, span]
         if ensemble is not None:
             values = np.hstack([values, *_outputs(ensemble, x, span)])
         padded = np.pad(values, ((0, 0), (0, -values.shape[1] % _COLUMNS)))
-        solved = solution(problem, padded, points)
-        plain = _columns(solved, slice(span.stop - span.start))
-        held_out = plain.held_out.inflated(training.weights[:, span], inflation[span])
-        alone.append(plain._replace(held_out=held_out))
-        if ensemble is not None:
-            solved = _columns(solved, slice(values.shape[1]))
-            importance = training.importance[:, span]
-            result, share = _blended(solved, values, held_out, ensemble, importance)
-            blended.append(result)
-            shares.append(share)
+        series.append(values)
+        solutions.append(_columns(solution(problem, padded, points), values.shape[1]))
 
-    without = _joined(estimate, x[centres], alone)
+    alone = _joined(estimate, x[centres], list(map(_columns, solutions, estimate.sizes)))
+    alone = alone._replace(held_out=estimate.honestly_held_out(training, alone.held_out))
     if ensemble is None:
-        return without
+        return alone
+    blended, shares = zip(
+        *(
+            _blended(
+                solved,
+                values,
+                alone.held_out.mean[..., span],
+                ensemble,
+                training.importance[:, span],
+            )
+            for solved, values, span in zip(solutions, series, groups, strict=True)
+        ),
+        strict=True,
+    )
     both = _joined(estimate, x[centres], blended)
-    errors = [np.sqrt(errors_of_runs(training, own.held_out)).mean() for own in (without, both)]
+    errors = [np.sqrt(errors_of_runs(training, own.held_out)).mean() for own in (alone, both)]
     if errors[1] > (1 - NETWORK_PRICE) * errors[0]:
-        return without
+        return alone
     network = ensemble.members.then(np.diag(np.concatenate(shares)))
     return both._replace(process=dataclasses.replace(both.process, network=network))
 
@@ -92,22 +102,22 @@ def _outputs(ensemble: Ensemble, x: np.ndarray, span: slice) -> list[Float[np.nd
     return [members.mean(0), *checks]
 
 
-def _columns(solved: Solution, columns: slice) -> Solution:
+def _columns(solved: Solution, count: int) -> Solution:
     alpha, coefficients, (mean, variance), at_probes = solved
-    held_out = HeldOut(mean[..., columns].copy(), variance)
-    return Solution(alpha[:, columns], coefficients[:, columns], held_out, at_probes)
+    held_out = HeldOut(mean[..., :count].copy(), variance)
+    return Solution(alpha[:, :count], coefficients[:, :count], held_out, at_probes)
 
 
 def _blended(
     solved: Solution,
     values: np.ndarray,
-    alone: HeldOut,
+    alone: Float[np.ndarray, "ways n c"],
     ensemble: Ensemble,
     importance: Float[np.ndarray, "n c"],
 ) -> tuple[Solution, Float[np.ndarray, " c"]]:
     """The solution for w - lambda g, and lambda.
 
-    `values` holds w and then the `_outputs`. `alone` is what the processes predict for w.
+    `values` holds w and then the `_outputs`. `alone` is w as the processes predict it, held out.
     """
     runs, count = importance.shape
 
@@ -115,24 +125,26 @@ def _blended(
         return array.reshape(len(array), -1, count)
 
     missed = by_series(values - solved.held_out.mean[0])
-    error = values[:, :count] - alone.mean[0]
+    error = values[:, :count] - alone[0]
     # A search that overfits w does the same to a network that is close to w.
     stand_in = missed[np.arange(runs), 2 + ensemble.unseen_by] + error - missed[:, 0]
     # A few extreme runs must not decide alone, so each counts by its error and not by the square.
     squares = (importance * (error**2 + (error - stand_in) ** 2)).sum(1, keepdims=True)
     importance = importance / np.sqrt(squares + np.median(squares) + TINY)
-    share = (importance * error * stand_in).sum(0) / ((importance * stand_in**2).sum(0) + TINY)
-    share = share.clip(0, 1)
+    # These are the squared errors that only the processes make, and that only the checks make.
+    of_processes = (importance * error * stand_in).sum(0).clip(0)
+    of_checks = ((importance * stand_in**2).sum(0) - of_processes).clip(0)
+    share = of_processes / (of_processes + MEMBERS_ERROR * of_checks + TINY)
 
     def combined(array: np.ndarray) -> np.ndarray:
         return by_series(array)[:, 0] - share * by_series(array)[:, 1]
 
-    held_out = alone._replace(mean=alone.mean + share * stand_in)
+    held_out = solved.held_out._replace(mean=alone + share * stand_in)
     alpha = combined(solved.alpha)
     return Solution(alpha, combined(solved.coefficients), held_out, solved.variance), share
 
 
-def _joined(estimate: Estimate, centres: np.ndarray, groups: list[Solution]) -> Conditioning:
+def _joined(estimate: Estimate, centres: np.ndarray, groups: Sequence[Solution]) -> Conditioning:
     alpha, coefficients, held_out, variance = zip(*groups, strict=True)
     alpha = tuple(map(np.ascontiguousarray, alpha))
     trend = np.hstack(coefficients)

@@ -151,16 +151,12 @@ class Estimate(NamedTuple):
     hyper: Hyperparameters
     draws: Hyperparameters | None  # with a leading axis over KEPT_DRAWS posterior draws
     record: dict[str, Any]  # for the model's `info`
-    # These three serve only to calibrate the error bars.
+    # These three serve only to measure the error.
     refits: tuple[Refit, ...] = ()
     rival: "Estimate | None" = None  # a fit of the same groups with another kind of kernel
     # The factor by which held-out squared errors are too small, for the leading components in turn.
     # The last entry serves for all the others.
     inflation: tuple[float, ...] = (1.0,)
-
-    def inflation_of(self, count: int) -> Float[np.ndarray, " count"]:
-        """The `inflation` of each of so many components."""
-        return np.take(self.inflation, range(count), mode="clip")
 
     def serving(self, training: Training) -> "Estimate":
         """The estimate for just the components of `training`.
@@ -186,6 +182,19 @@ class Estimate(NamedTuple):
         noise = training.group_noise(self.sizes)
         runs = training.weights, noise, training.hold_outs
         return held_out_of_groups(self.kernel, self.hyper, self.sizes, x, *runs)
+
+    def honestly_held_out(self, training: Training, closed: HeldOut | None = None) -> HeldOut:
+        """`held_out`, or the `closed` form that is given, without what the search has overfitted.
+
+        Where there are refits, each run is predicted with hyperparameters that have not seen it.
+        """
+        mean, variance = closed or self.held_out(training)
+        mean = mean.copy()
+        for unseen, inputs, hyper in self.refits:
+            refitted = self._replace(inputs=inputs, hyper=hyper)
+            mean[unseen] = refitted.held_out(training).mean[unseen]
+        inflation = np.take(self.inflation, range(mean.shape[-1]), mode="clip")
+        return HeldOut(mean, variance).inflated(training.weights, inflation)
 
     def process(self, training: Training) -> GaussianProcess:
         """The processes with these hyperparameters, conditioned on the runs."""

@@ -136,10 +136,11 @@ def inflation(training: Training, found: Learned, plain: InputMap, seed: int) ->
     """The factor by which the leading components' held-out squared errors are too small."""
     tried, count = FOLDS
     folds = folds_of(training.hold_outs, count, seed)[0]
-    apparent = found.errors(training)[folds < tried].sum()
+    # Errors are summed and not their squares, or one extreme run would decide.
+    apparent = np.sqrt(found.errors(training)[folds < tried]).sum()
     true = 0.0
     for fold in range(tried):
         others = training.rows(np.flatnonzero(folds != fold))
         again = learned(others, plain, seed, len(folds))
-        true += again.errors(training)[folds == fold].sum()
-    return max(1.0, true / (apparent + TINY))
+        true += np.sqrt(again.errors(training)[folds == fold]).sum()
+    return max(1.0, true / (apparent + TINY)) ** 2

@@ -8,7 +8,7 @@ A fit takes these steps, each in the module named:
 4. Reduce the outputs to the weights of their principal components (`training`).
 5. Find the hyperparameters of the weights' Gaussian processes (`default`, or `paper`).
 6. Condition them on the runs, perhaps with a `network` as their mean (`conditioning`).
-7. Scale their variance so that the error bars hold (`calibration`).
+7. Scale their variance so that the error bars hold (`calibration`), also in an `absence` of data.
 
 Shapes use n for the runs, d for the parameters, m for the flat outputs and q for the components.
 """
@@ -26,7 +26,7 @@ from jaxemu.core.stored import Info
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.runs import flat_transformed, leave_one_out
 from jaxemu.fitting import baseline as baselines
-from jaxemu.fitting import features, gaps
+from jaxemu.fitting import absence, features, gaps
 from jaxemu.fitting.determination import why_undetermined
 from jaxemu.fitting.estimate import FitOptions
 from jaxemu.fitting.suite import Suite, checked_suite
@@ -159,6 +159,7 @@ def _fit(
 
     pairs = zip(layers, leave_one_out(layers, runs, theta), strict=True)
     held_out = sum(own.basis.mean + weights @ own.basis.vectors for own, (weights, _) in pairs)
+    layers += absence.layers(space, theta, held_out - flat)
     missed = (held_out - flat)[~np.isnan(flat)]
     adjusted = {"adjusted": record.pop("adjusted")}
     info = Info(

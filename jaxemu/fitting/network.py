@@ -1,11 +1,11 @@
 """Training the network that may serve as the processes' mean.
 
-A kernel has one set of length scales for the whole domain. A network has no such limit, so with
-hundreds of runs it can learn what the processes miss. Further networks are each trained
+A kernel has one set of length scales for the whole domain. A network has no such limit, so
+it can learn what the processes miss. Further networks are each trained
 without one fold of the runs, and their errors say how far to trust it (`conditioning`).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -21,25 +21,40 @@ from jaxemu.gp.network import Network
 from jaxemu.gp.uncertainty import chosen_runs, stacked
 
 # These are settings, with no derivation. `python -m benchmarks suites` shows what they achieve.
-FEWEST_RUNS = 201
+FEWEST_RUNS = 30
 MEMBERS = 2
 FOLDS = 6
 HIDDEN = (64, 64, 64)
 MOST_COMPONENTS = 64
-BATCH = 128
 STEPS_PER_RUN = 6
 STEPS = (3000, 30_000)  # the fewest and the most
-LEARNING_RATE = 0.03
-WEIGHT_DECAY = 0.01
 _SMALL_HIDDEN = (32, 32)  # for `regression`
 _WARM_UP = 100  # steps
 _FIRST_OUTPUT = 0.1  # the size of the outputs before training
+_PADDING = (128, 16)  # of the runs and the components, so that fits share a compiled program
 
-# The ensemble is trained only if a brief trial, averaged with the processes, leaves less than this
-# share of their squared error.
-_TRIAL_SHARE = 0.9
-_TRIAL_STEPS = 1500
+# No network is tried if the processes' error, over the outputs' spread, is under this over the runs.
+LEAST_ERROR = 0.3
+# After a brief trial, the network's error must be under this many times that of the processes,
+_TRIAL_ERROR = 2.0
+_TRIAL_DIFFERENCE = 0.5  # and the two must differ by this much of it, or both just follow the noise
+_TRIAL_STEPS = 2000
 _TRIAL_RUNS = 2048  # that the processes have in this trial
+
+
+class Optimiser(NamedTuple):
+    """The settings of one of optax's optimisers."""
+
+    is_muon: bool
+    rate: float
+    weight_decay: float
+    batch: int
+
+
+# Muon (Jordan et al. 2024) follows many runs more closely, but it overfits a few.
+FOR_FEW_RUNS = Optimiser(is_muon=False, rate=0.01, weight_decay=0.1, batch=64)
+FOR_MANY_RUNS = Optimiser(is_muon=True, rate=0.03, weight_decay=0.01, batch=128)
+MANY_RUNS = 150
 
 
 class Ensemble(NamedTuple):
@@ -61,7 +76,7 @@ def ensemble(estimate: Estimate, training: Training, seed: int, show: bool) -> E
         rows = np.flatnonzero(folds != fold)
         return trained(x @ plain, training, rows, HIDDEN, steps, [seed, fold]).after(plain)
 
-    if not _shows_promise(without(0, _TRIAL_STEPS), folds == 0, estimate, training):
+    if not _shows_promise(lambda: without(0, _TRIAL_STEPS), folds == 0, estimate, training):
         return None
     steps = int(np.clip(STEPS_PER_RUN * len(x), *STEPS))
     count = FOLDS + MEMBERS  # a fold past the last holds no runs
@@ -74,19 +89,29 @@ def ensemble(estimate: Estimate, training: Training, seed: int, show: bool) -> E
 
 
 def _shows_promise(
-    trial: Network, unseen: np.ndarray, estimate: Estimate, training: Training
+    trial: Callable[[], Network], unseen: np.ndarray, estimate: Estimate, training: Training
 ) -> bool:
-    """Whether some average of the `trial` and the processes is clearly better on `unseen` runs."""
+    """Whether a network that is trained without the `unseen` runs comes near the processes."""
     rows = chosen_runs(len(unseen), _TRIAL_RUNS)
     training = training.rows(rows).leading(sum(estimate.sizes))
-    inflation = estimate.inflation_of(sum(estimate.sizes))
-    by_processes = estimate.held_out(training).inflated(training.weights, inflation).mean[0]
-    by_network = np.asarray(trial(estimate.inputs.on_host(training.unit)))
-    size = np.sqrt(training.importance) * unseen[rows, None]
-    missed = size * (training.weights - by_processes)
-    change = size * (by_network[:, : size.shape[1]] - by_processes)
-    share = np.clip((missed * change).sum() / (change**2).sum(), 0, 1)
-    return ((missed - share * change) ** 2).sum() < _TRIAL_SHARE * (missed**2).sum()
+    by_processes = estimate.honestly_held_out(training).mean[0]
+
+    def sizes(errors: np.ndarray) -> Float[np.ndarray, " runs"]:
+        return np.sqrt((training.importance * errors**2).sum(1))
+
+    missed = sizes(training.weights - by_processes)
+    if np.hypot.reduce(missed) < LEAST_ERROR / len(unseen) * np.hypot.reduce(
+        sizes(training.weights)
+    ):
+        return False
+    x = estimate.inputs.on_host(training.unit)
+    by_network = np.asarray(trial()(x))[:, : by_processes.shape[1]]
+    usual = missed[unseen[rows]].mean()
+    error = sizes(by_network - training.weights)[unseen[rows]].mean()
+    difference = sizes(by_network - by_processes)[unseen[rows]].mean()
+    return (
+        error < _TRIAL_ERROR * max(usual, missed.mean()) and difference > _TRIAL_DIFFERENCE * usual
+    )
 
 
 def regression(
@@ -111,34 +136,52 @@ def trained(
 ) -> Network:
     """A network from `x`, in the centred unit cube, to the weights, fitted to these `rows`."""
     rng = np.random.default_rng(seed)
-    start = Network.random([x.shape[1], *hidden, len(training.eigenvalues)], rng)
-    start = start.then(_FIRST_OUTPUT * np.eye(len(training.eigenvalues)))
+    count = len(training.eigenvalues)
+    padding = [
+        (0, -length % multiple) for length, multiple in zip((len(x), count), _PADDING, strict=True)
+    ]
+    padded = count + padding[1][1]
+    start = Network.random([x.shape[1], *hidden, padded], rng).then(_FIRST_OUTPUT * np.eye(padded))
     # The network gives each weight times its component's size, so that its errors are the outputs'.
     size = np.sqrt(training.eigenvalues / training.eigenvalues[0]).clip(1e-6)
-    data = x, training.weights * size, 1 / (1 + training.noise)
+    inputs = np.pad(x, [padding[0], (0, 0)])
+    data = (
+        inputs,
+        np.pad(training.weights * size, padding),
+        np.pad(1 / (1 + training.noise), padding),
+    )
+    settings = FOR_FEW_RUNS if len(x) < MANY_RUNS else FOR_MANY_RUNS
     with jax.enable_x64(False):
         start, data = jax.tree.map(np.float32, (start, data))
         key = jax.random.key(rng.integers(2**31))
-        network = _descend(start, data, np.resize(np.int32(rows), len(x)), len(rows), steps, key)
+        listed = np.resize(np.int32(rows), len(inputs))
+        network = _descend(settings, start, data, listed, len(rows), steps, key)
     network = jax.tree.map(lambda leaf: np.asarray(leaf, float), network)
-    return network.then(np.diag(1 / size))
+    return network.then(np.eye(padded, count) / size)
 
 
-@jax.jit
+@jax.jit(static_argnums=0)
 def _descend(
-    start: Network, data: tuple[Array, ...], rows: Array, count: int, steps: int, key: Array
+    settings: Optimiser,
+    start: Network,
+    data: tuple[Array, ...],
+    rows: Array,
+    count: int,
+    steps: int,
+    key: Array,
 ) -> Network:
-    """Muon (Jordan et al. 2024) with a cosine decay, on batches of the first `count` rows."""
+    """Gradient descent with a cosine decay, on batches from the first `count` of the `rows`."""
     import optax  # it takes a while to import, and most fits do not need it
 
     def rate(step: Any) -> Array:
         return (
-            LEARNING_RATE
+            settings.rate
             * jnp.cos(jnp.pi / 2 * step / steps) ** 2
             * jnp.minimum(1, (1 + step) / _WARM_UP)
         )
 
-    optimiser = optax.contrib.muon(rate, weight_decay=WEIGHT_DECAY)
+    method = optax.contrib.muon if settings.is_muon else optax.adamw
+    optimiser = method(rate, weight_decay=settings.weight_decay)
 
     def loss(network: Network, x: Array, targets: Array, importance: Array) -> Array:
         # The mean of each run's rms error, which a few extreme runs cannot dominate
@@ -146,7 +189,9 @@ def _descend(
 
     def step(index: Array, state: tuple[Network, Any]) -> tuple[Network, Any]:
         network, moments = state
-        batch = rows[jax.random.randint(jax.random.fold_in(key, index), (BATCH,), 0, count)]
+        batch = rows[
+            jax.random.randint(jax.random.fold_in(key, index), (settings.batch,), 0, count)
+        ]
         gradient = jax.grad(loss)(network, *(array[batch] for array in data))
         updates, moments = optimiser.update(gradient, moments, network)
         return optax.apply_updates(network, updates), moments

@@ -145,21 +145,17 @@ def _on_all_runs(
     training = offered.leading(sum(estimate.sizes))
     estimate = estimate.serving(training)
     wider = offered.leading(max(sum(estimate.sizes), network.MOST_COMPONENTS))
-    # The refits and the rival have no network, so they cannot measure the error of one that has.
-    overfit = default.overfit(estimate.record["freedom"], runs) if estimate.refits else 1.0
-    inflation = tuple(overfit * factor for factor in estimate.inflation)
-    unchecked = estimate._replace(refits=(), rival=None, inflation=inflation)
     ensemble = None
     if options.networks and runs >= network.FEWEST_RUNS and not offered.is_grid:
-        ensemble = network.ensemble(unchecked, wider, options.seed, show)
+        ensemble = network.ensemble(estimate, wider, options.seed, show)
     if ensemble is None and runs <= default.SCORING_RUNS:
         return estimate, conditioned(estimate, training, probes, None)
 
-    conditioning = conditioned(unchecked.serving(wider), wider, probes, ensemble)
-    count = len(wider.eigenvalues)
-    if options.components is None:
+    conditioning = conditioned(estimate.serving(wider), wider, probes, ensemble)
+    count = len(training.eigenvalues)
+    has_news = conditioning.process.network is not None or runs > default.SCORING_RUNS
+    if has_news and options.components is None:
         count = worth_keeping(wider, conditioning.held_out)
-    estimate = estimate if conditioning.process.network is None else unchecked
     return estimate.serving(wider).serving(wider.leading(count)), conditioning.leading(count)
 
 

@@ -99,7 +99,9 @@ def near_copies(unit: Float[np.ndarray, "n d"]) -> Int[np.ndarray, " n"]:
     return first
 
 
-def spread_runs(points: Float[np.ndarray, "n d"], most: int) -> Int[np.ndarray, " kept"]:
+def spread_runs(
+    points: Float[np.ndarray, "n d"], most: int, candidates: int | None = None
+) -> Int[np.ndarray, " kept"]:
     """At most so many of the rows, each the farthest from those before it.
 
     A random choice would leave holes, and would waste runs wherever the design is dense.
@@ -107,12 +109,14 @@ def spread_runs(points: Float[np.ndarray, "n d"], most: int) -> Int[np.ndarray, 
     if len(points) <= most:
         return np.arange(len(points))
     # Among too many candidates, the farthest would all lie on the faces of the domain.
-    rows = np.random.default_rng(0).permutation(len(points))[: _CANDIDATES_PER_RUN * most]
-    candidates = points[rows]
+    rows = np.random.default_rng(0).permutation(len(points))[
+        : candidates or _CANDIDATES_PER_RUN * most
+    ]
+    offered = points[rows]
     kept = [0]
     distance = np.full(len(rows), np.inf)
     while len(kept) < most:
-        latest = cdist(candidates[kept[-1:]], candidates, "sqeuclidean")[0]
+        latest = cdist(offered[kept[-1:]], offered, "sqeuclidean")[0]
         distance = np.minimum(distance, latest)
         distance[kept[-1]] = -1.0
         kept.append(int(distance.argmax()))

@@ -7,6 +7,7 @@ from jaxemu import analysis, design
 from jaxemu.cosmo import coyote
 from jaxemu.cosmo.approximate import approximate_power
 from jaxemu.design import augmentation
+from jaxemu.gp.hold_outs import spread_runs
 
 SPACE, SEEDS = coyote.SPACE, range(3)
 TEST = SPACE.sample(188, seed=99)
@@ -60,5 +61,5 @@ def test_proposals_are_new_ordered_and_reproducible(emulators):
 def test_the_runs_that_stand_for_a_large_design_leave_no_new_hole():
     rng = np.random.default_rng(0)
     points = np.r_[0.1 * rng.random((3000, 2)), rng.random((100, 2))]
-    kept = points[augmentation._spread_out(points, 200)]
+    kept = points[spread_runs(points, 200, candidates=len(points))]
     assert np.linalg.norm(points[:, None] - kept, axis=-1).min(1).max() < 0.015

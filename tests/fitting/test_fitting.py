@@ -184,7 +184,7 @@ def changed(array, index, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t, y: {"y": changed(y, (5, 1, 2), np.nan)}, r"run 5 has nan at index \(1, 2\)"),
+        (lambda t, y: {"y": changed(y, (5, 1, 2), np.inf)}, r"run 5 has inf at index \(1, 2\)"),
         (lambda t, y: {"y": changed(y, (7, 0, 3), 0), "transform": "log"}, "positive, but run 7"),
         (lambda t, y: {"theta": changed(t, 4, t[1]), "y": changed(y, 4, y[1])}, "Rows 1 and 4"),
         (
@@ -194,8 +194,8 @@ def changed(array, index, value):
         (lambda t, y: {"theta": changed(t, (2, 0), 9)}, r"a = 9 \(row 2\)"),
         (lambda t, y: {"y": y[1:]}, "24 runs, but the outputs have shape"),
         (lambda t, y: {"y": y + 0j}, "real numbers"),
-        (lambda t, y: {"theta": t[:2], "y": y[:2]}, "3 to 10,000 runs"),
-        (lambda t, y: {"theta": np.tile(t, (500, 1))}, "3 to 10,000 runs"),
+        (lambda t, y: {"theta": t[:2], "y": y[:2]}, "3 to 100,000 runs"),
+        (lambda t, y: {"theta": np.tile(t, (5000, 1))}, "3 to 100,000 runs"),
         (lambda t, y: {"y": np.broadcast_to(1.0, (24, 10**9))}, "outputs for each run"),
         (lambda t, y: {"space": {"a": (0, 1)}}, "must be a Space"),
         (lambda t, y: {"transform": "sqrt"}, "transform must be"),

@@ -198,6 +198,7 @@ def _passes(
             seed=seed,
             noise=noise,
             kernel="squared_exponential" if used.sum() <= _FEW_POINTS else None,
+            networks=False,
             same_units=True,
             progress=show,
         )
