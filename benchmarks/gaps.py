@@ -15,14 +15,15 @@ from jaxemu.cosmo import coyote
 
 
 def row(name, emulator, reference, tests, truth, outputs, target):
-    """`reference` predicts just the `outputs`. Errors are relative under a log transform."""
+    """`reference` predicts just the `outputs`. Errors are of ln y, or else over the spread."""
     prediction = emulator.predict(tests)
     truth = truth[:, outputs]
-    unit = truth if emulator.is_logarithmic else truth.std(0)
-    errors = np.asarray(prediction.mean)[:, outputs] - truth
-    ours, alone = (
-        np.sqrt(np.mean((own / unit) ** 2)) for own in (errors, reference(tests) - truth)
-    )
+    unit = 1.0 if emulator.is_logarithmic else truth.std(0)
+    scaled = np.log if emulator.is_logarithmic else np.asarray
+    mean = np.asarray(prediction.mean)[:, outputs]
+    errors = mean - truth
+    each = ((scaled(own) - scaled(truth)) / unit for own in (mean, reference(tests)))
+    ours, alone = (np.sqrt(np.mean(own**2)) for own in each)
     within = (abs(errors) < 2 * np.asarray(prediction.std)[:, outputs]).mean()
     return name, f"{ours:.3%}", f"{alone:.3%}", f"{ours / alone:.2f}", target, f"{within:.0%}"
 

@@ -24,7 +24,7 @@ TABLE = Table(
     "scikit-learn",
     "Network",
     "Fit",
-    "Memory",  # noqa: RUF001
+    "Memory",
 )
 
 

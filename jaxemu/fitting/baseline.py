@@ -163,7 +163,7 @@ def as_layers(
 def _shares(
     each: Sequence[Known], space: Space, suite: Suite, transform: str | None
 ) -> Float[np.ndarray, "baselines m"]:
-    """Each baseline's weight in each output: the inverse of the squared error that it leaves.
+    """Each baseline's weight in each output, which falls with the error that it leaves.
 
     That is the held-out error of a regression of the difference, plus the baseline's own error.
     Having no baseline competes too.
@@ -180,8 +180,9 @@ def _shares(
 
     errors = np.array([np.where(own.reached, squared_error(own.layers), np.inf) for own in each])
     errors = np.vstack([errors, squared_error(())])
-    precisions = errors.min(0) / errors
-    return (precisions / precisions.sum(0))[:-1]
+    # The errors have much in common, so a worse choice helps less than its precision would say.
+    weights = (errors.min(0) / errors) ** 2
+    return (weights / weights.sum(0))[:-1]
 
 
 def _emulated(

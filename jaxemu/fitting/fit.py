@@ -25,8 +25,8 @@ from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Info
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.runs import flat_transformed, leave_one_out
-from jaxemu.fitting import baseline as baselines
 from jaxemu.fitting import absence, features, gaps
+from jaxemu.fitting import baseline as baselines
 from jaxemu.fitting.determination import why_undetermined
 from jaxemu.fitting.estimate import FitOptions
 from jaxemu.fitting.suite import Suite, checked_suite

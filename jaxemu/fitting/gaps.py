@@ -22,9 +22,7 @@ NEARLY_MISSING = 4.0
 TIER_RATIO = 0.7  # an output joins a tier if it has this share of the runs of the fullest one there
 _BEYOND_CHANCE = 3.0  # gaps are uneven if a sign of that is this many times what chance would give
 
-SEPARATE_OUTPUTS = 24  # up to this many outputs may each be a component of their own
-# They are if the run's other outputs leave this much of the variance in a typical gap.
-_UNRELATED = 0.25
+_LEAST_NEW = 0.25  # of the information in a guess, this share at least is taken to be new
 _IGNORED = 1e4  # the noise that makes a value count for nothing, over its output's spread
 _DOUBT = 5.0  # a guess outweighs a measured value only if its error is this many times smaller
 _NEGLIGIBLE = 0.1  # a guess is as good as a value if its error is this share of the emulator's
@@ -35,8 +33,8 @@ class Filled(NamedTuple):
 
     values: Float[np.ndarray, "n m"]
     noise: Float[np.ndarray, "n m"] | None  # its standard deviation
-    # Whether the outputs tell so little of each other that no component should mix them
-    separate: bool = False
+    # The same for an output that is fitted alone, when a guess tells nothing that its runs do not
+    own_noise: Float[np.ndarray, "n m"] | None
 
 
 def empty_outputs(present: Bool[np.ndarray, "n m"], parameters: int) -> Bool[np.ndarray, " m"]:
@@ -80,17 +78,11 @@ def filled(
         weak |= noise > NEARLY_MISSING * usual
         weak = np.where((~weak).sum(0) < 3, missing, weak)
     if not weak.any():
-        return Filled(y, noise)
+        return Filled(y, noise, noise)
 
     std = np.zeros_like(y) if noise is None else noise
     known = np.where(weak, np.nan, y)
     guess, variance, left = _predicted(unit, np.c_[known, helpers])[..., : y.shape[1]]
-    # A run with no good value says nothing on how the outputs are related.
-    alone = weak.all(1, keepdims=True)
-    telling = left[weak & ~alone]
-    separate = (
-        1 < y.shape[1] <= SEPARATE_OUTPUTS and len(telling) and np.median(telling) > _UNRELATED
-    )
 
     # A weak value and its guess are averaged by their precisions.
     doubted = _DOUBT**2 * variance
@@ -98,12 +90,13 @@ def filled(
     averaged = guess + trust * (np.nan_to_num(y) - guess)
     # The other runs' part in a guess is not new information, so it must not lower the noise. But
     # a component mixes outputs, and one gap should not cost it the whole run.
-    variance = np.where(left < _NEGLIGIBLE**2, 0.0, variance / np.maximum(1 - left, _UNRELATED))
+    variance = np.where(left < _NEGLIGIBLE**2, 0.0, variance / np.maximum(1 - left, _LEAST_NEW))
     shared = np.sqrt((trust * std) ** 2 + (1 - trust) ** 2 * variance)
     ignored = _IGNORED * np.nanstd(known, axis=0)
     own = np.where(missing, ignored, np.minimum(std, ignored))
-    std = np.where(weak, np.where(alone | separate, own, shared), std)
-    return Filled(np.where(weak, averaged, y), std if std.any() else None, bool(separate))
+    # A run with no good value is guessed from the other runs alone.
+    shared = np.where(weak, np.where(weak.all(1, keepdims=True), own, shared), std)
+    return Filled(np.where(weak, averaged, y), shared if shared.any() else None, own)
 
 
 def _predicted(unit: np.ndarray, y: Float[np.ndarray, "n m"]) -> Float[np.ndarray, "3 n m"]:

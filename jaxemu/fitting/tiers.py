@@ -25,13 +25,13 @@ from jaxemu.gp.network import Network
 from jaxemu.gp.uncertainty import chosen_runs
 
 # These are settings, with no derivation.
-SCATTER_SHARE = 0.4  # outputs are noisy if this much of their squared error remains at the runs
+SCATTER_SHARE = 0.25  # outputs are noisy if this much of their squared error remains at the runs
 CLEAN_RATIO = 3.0  # the rms error of all the outputs is at least this many times a clean one's
 SPOILING = 1.4  # clean outputs get a tier if the noisy ones raise their errors by this factor
 MOST_SPLITS = 2  # in a row
-# Outputs may be fitted one by one if no mixture of them has less than this share of their variance,
-LEAST_MIXTURE = 1e-3
-SEPARATE_SHARE = 0.5  # and they are if that leaves less than this share of the squared error
+SEPARATE_OUTPUTS = 24  # up to so many outputs may be fitted one by one
+LEAST_MIXTURE = 1e-3  # unless they have no gaps, and some mixture has less of their variance
+SEPARATE_SHARE = 0.5  # they are if that leaves less than this share of the squared error
 TRIAL_RUNS = 256  # the most on which that is tried
 
 
@@ -43,6 +43,20 @@ class _Task(NamedTuple):
     derived: Network | None
     options: FitOptions
     show: bool
+
+
+class _Tier(NamedTuple):
+    """Some outputs, with their gaps filled. The two forms differ in the noise of the guesses."""
+
+    shared: Difference  # for a basis of principal components
+    separate: Difference  # for a component to each output
+
+    def columns(self, chosen: Bool[np.ndarray, " wanted"]) -> "_Tier":
+        wanted = self.shared.wanted.copy()
+        wanted[self.shared.wanted] = chosen
+        values = self.shared.values[:, chosen]
+        noises = (None if own.noise is None else own.noise[:, chosen] for own in self)
+        return _Tier(*(Difference(self.shared.theta, values, noise, wanted) for noise in noises))
 
 
 class _Stack(NamedTuple):
@@ -80,12 +94,11 @@ def fit_layers(
         own_noise = None if noise is None else noise[rows][:, wanted]
         unit = space.to_unit(theta[rows])
         filled = gaps.filled(unit, target[rows][:, wanted], own_noise, target[rows][:, earlier])
-        tier = Difference(theta[rows], filled.values, filled.noise, wanted)
+        shared = Difference(theta[rows], filled.values, filled.noise, wanted)
+        tier = _Tier(shared, shared._replace(noise=filled.own_noise))
         # The paper's recipe has one basis, and so has a fit that is told its components.
         if options.preset or options.components is not None:
-            stack = _with_layer(task, stack, tier, separate=False)
-        elif filled.separate:
-            stack = _with_layer(task, stack, tier, separate=True)
+            stack = _with_layer(task, stack, shared, separate=False)
         else:
             stack = _with_layers(task, stack, tier, MOST_SPLITS)
         earlier |= wanted
@@ -130,18 +143,20 @@ def _with_layer(task: _Task, stack: _Stack, tier: Difference, separate: bool) ->
     return _Stack(layers, (*stack.fits, own), error, scatter, is_adjusted)
 
 
-def _with_layers(task: _Task, stack: _Stack, tier: Difference, splits: int) -> _Stack:
+def _with_layers(task: _Task, stack: _Stack, tier: _Tier, splits: int) -> _Stack:
     """`_with_layer`, but if noisy outputs spoil clean ones, with layers for each sort."""
-    together = _with_layer(task, stack, tier, _are_unrelated(task.space, tier, task.options))
-    is_clean = _clean_outputs(task.space, together, tier)
+    separate = _are_unrelated(task.space, tier, task.options)
+    together = _with_layer(task, stack, tier.separate if separate else tier.shared, separate)
+    is_clean = _clean_outputs(task.space, together, tier.shared)
     if not splits or not is_clean.any():
         return together
-    clean = _columns(tier, is_clean)
+    clean = tier.columns(is_clean)
     apart = _with_layers(task, stack, clean, splits - 1)
-    harm = together.error[clean.wanted] / (apart.error[clean.wanted] + TINY)
+    wanted = clean.shared.wanted
+    harm = together.error[wanted] / (apart.error[wanted] + TINY)
     if np.quantile(harm, 0.75) < SPOILING**2:
         return together
-    return _with_layers(task, apart, _columns(tier, ~is_clean), splits - 1)
+    return _with_layers(task, apart, tier.columns(~is_clean), splits - 1)
 
 
 def _clean_outputs(space: Space, fitted: _Stack, tier: Difference) -> Bool[np.ndarray, " wanted"]:
@@ -151,8 +166,9 @@ def _clean_outputs(space: Space, fitted: _Stack, tier: Difference) -> Bool[np.nd
     scatter = fitted.scatter[tier.wanted] / scale / scale
     error = fitted.error[tier.wanted] / scale / scale
     varies = np.ptp(tier.values, axis=0) > 0
-    # A network does not help where the error is mostly noise.
-    is_noisy = scatter.sum() > SCATTER_SHARE * error.sum() and layer.process.network is None
+    is_noisy = scatter.sum() > SCATTER_SHARE * error.sum()
+    # A projected process does not pass through its runs either. But no network can learn noise.
+    is_noisy &= layer.design is None or layer.process.network is None
     if not is_noisy or varies.sum() < 2:
         return np.zeros_like(varies)
     # The fit has mixed the noise into the clean outputs, but a pilot takes each output alone.
@@ -163,30 +179,28 @@ def _clean_outputs(space: Space, fitted: _Stack, tier: Difference) -> Bool[np.nd
     return is_clean & (is_clean != varies).any()
 
 
-def _are_unrelated(space: Space, tier: Difference, options: FitOptions) -> bool:
+def _are_unrelated(space: Space, tier: _Tier, options: FitOptions) -> bool:
     """Whether a few outputs are predicted far better one by one than as principal components.
 
     Each may depend on parameters of its own, and a mixture of them then depends on all.
     """
-    runs = tier.rows(chosen_runs(len(tier.theta), TRIAL_RUNS))
-    if not 1 < runs.values.shape[1] <= min(gaps.SEPARATE_OUTPUTS, len(runs.theta) - 1):
+    rows = chosen_runs(len(tier.shared.theta), TRIAL_RUNS)
+    shared, separate = (own.rows(rows) for own in tier)
+    if not 1 < shared.values.shape[1] <= min(SEPARATE_OUTPUTS, len(rows) - 1):
         return False
-    standard = np.asarray(standardise(runs.values, each_output=True)[0])
-    if np.linalg.eigvalsh(standard.T @ standard)[0] < LEAST_MIXTURE * len(standard):
+    standard = np.asarray(standardise(shared.values, each_output=True)[0])
+    are_related = np.linalg.eigvalsh(standard.T @ standard)[0] < LEAST_MIXTURE * len(rows)
+    if are_related and (shared.noise is None or np.array_equal(shared.noise, separate.noise)):
         return False
 
-    def error(separate: bool) -> float:
-        trial = fit_layer(space, *runs[:3], options.for_trials, show=False, separate=separate)
-        return (trial.squared_error() / trial.layer.basis.scale / trial.layer.basis.scale).sum()
+    def error(runs: Difference, one_by_one: bool) -> float:
+        trial = fit_layer(space, *runs[:3], options.for_trials, show=False, separate=one_by_one)
+        scale = trial.layer.basis.scale
+        # A guess in a gap must not count as if it were a run's value.
+        trust = 1.0 if separate.noise is None else 1 / (1 + (separate.noise / scale) ** 2)
+        return (trust * ((trial.held_out() - runs.values) / scale) ** 2).sum()
 
-    return error(separate=True) < SEPARATE_SHARE * error(separate=False)
-
-
-def _columns(whole: Difference, chosen: Bool[np.ndarray, " wanted"]) -> Difference:
-    wanted = whole.wanted.copy()
-    wanted[whole.wanted] = chosen
-    noise = None if whole.noise is None else whole.noise[:, chosen]
-    return Difference(whole.theta, whole.values[:, chosen], noise, wanted)
+    return error(separate, one_by_one=True) < SEPARATE_SHARE * error(shared, one_by_one=False)
 
 
 def among_all(layer: Layer, wanted: Bool[np.ndarray, " m"]) -> Layer:

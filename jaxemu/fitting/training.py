@@ -46,6 +46,11 @@ class LayerFit(NamedTuple):
         missed = (held_out_weights(layer, None)[0] - self.runs.weights) @ layer.basis.vectors
         return (missed**2).mean(0) + layer.truncation
 
+    def held_out(self) -> Float[np.ndarray, "n m"]:
+        """Each run's outputs as the other runs predict them."""
+        basis = self.layer.basis
+        return np.asarray(basis.mean + held_out_weights(self.layer, None)[0] @ basis.vectors)
+
 
 def fit_layer(
     space: Space,

@@ -4,6 +4,8 @@ import pytest
 import jaxemu
 from jaxemu import cosmo
 from jaxemu.cosmo import coyote
+from jaxemu.cosmo.power.fit import physical_inputs
+from jaxemu.cosmo.power.parameters import PowerParameters
 
 K, Z, TRAINING, TESTS = coyote.spectra()
 FEW = (..., slice(None, None, 5), slice(None, None, 4))
@@ -55,3 +57,21 @@ def test_measured_spectra_in_other_names_and_units(reference, assert_error_bars_
     prediction = pk.predict(data["theta_test"], k, data["z"], units="h/Mpc")
     assert np.sqrt(np.mean((prediction.mean / truth - 1) ** 2)) <= 6e-3
     assert_error_bars_hold(prediction, truth)
+
+
+def test_the_physical_inputs_are_those_that_the_space_lacks():
+    limits = {"omega_m": (0.12, 0.15), "A_s": (1e-9, 3e-9), "w_0": (-1.3, -0.7), "w_a": (-1, 1)}
+    space = jaxemu.Space(limits)
+    fixed = {"omega_b": 0.022, "h": 0.7, "n_s": 0.96}
+    theta = np.array([[0.14, 2e-9, -1.0, 0.0], [0.14, 1e-9, -1.0, 0.0], [0.13, 2e-9, -0.9, -0.7]])
+    decay, ln_sigma_8 = physical_inputs(PowerParameters(space, fixed), theta)(theta).T
+    np.testing.assert_allclose(decay, [1, 1, 1.6**0.25])
+    assert ln_sigma_8[0] - ln_sigma_8[1] == pytest.approx(np.log(2) / 2)
+    assert np.exp(ln_sigma_8[0]) == pytest.approx(0.79, abs=0.02)
+    assert physical_inputs(PowerParameters(coyote.SPACE, {"h": "cmb"}), coyote.DESIGN) is None
+
+
+def test_a_point_of_the_grid_that_no_run_holds_is_refused():
+    power = np.where(K[-3] < K, np.nan, TRAINING)
+    with pytest.raises(ValueError, match=r"Too few runs have a value at 22 points.*Cut k or z"):
+        cosmo.fit_power(coyote.SPACE, coyote.DESIGN, K, Z, power)

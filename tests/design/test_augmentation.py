@@ -6,7 +6,6 @@ import jaxemu
 from jaxemu import analysis, design
 from jaxemu.cosmo import coyote
 from jaxemu.cosmo.approximate import approximate_power
-from jaxemu.design import augmentation
 from jaxemu.gp.hold_outs import spread_runs
 
 SPACE, SEEDS = coyote.SPACE, range(3)

@@ -77,3 +77,10 @@ def test_names_come_from_columns_and_reach_the_prediction(tmp_path):
 def test_labels_that_do_not_fit_the_outputs_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         fit(curve(THETA, X), **options)
+
+
+def test_runs_on_grids_of_their_own_meet_on_one():
+    grids = [np.geomspace(0.1, 10, 30 + run % 7)[run % 3 :] for run in range(len(THETA))]
+    emulator = fit([curve(*run) for run in zip(THETA, grids, strict=True)], x=grids)
+    assert emulator.info["missing"] > 0
+    assert np.median(abs(emulator.at(X)(NEW) / curve(NEW, X) - 1)) < 2e-4
