@@ -26,8 +26,8 @@ def jitted_cosmopower(probe="mpk_nonlin"):
 def scikit_learn(theta, y, components=10, leading=10, starts=(1e-2,), searched=1000):
     """One anisotropic kernel for the leading components of y: a function to the mean and error.
 
-    The kernel is optimised on the `leading` components of `searched` runs, from each of `starts` for
-    the noise. It is then conditioned on all the runs.
+    The kernel is optimised on the `leading` components of `searched` runs, from each of `starts`
+    for the noise. It is then conditioned on all the runs.
     """
     from sklearn.decomposition import PCA
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels

@@ -20,7 +20,7 @@ TABLE = Table(
     "Problem",
     "Runs",
     "jaxemu",
-    "Within 1σ, 2σ",
+    "Within one and two bars",
     "scikit-learn",
     "Network",
     "Fit",

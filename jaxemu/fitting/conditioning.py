@@ -21,7 +21,7 @@ from jaxemu.gp.process import GaussianProcess, spans
 from jaxemu.gp.solver import CENTRES, Regression, Solution, solution
 
 NETWORK_PRICE = 0.05  # the fraction of a held-out run's mean error that a network must remove
-# The members have a fifth more runs than a check, and they are averaged. If errors fall as 1 / runs,
+# The members have a fifth more runs than a check, and are averaged. If errors fall as 1 / runs,
 # and averaging removes a seventh of their square, this much of a check's squared error is left.
 MEMBERS_ERROR = 0.6
 _COLUMNS = 32  # values are padded to a multiple of this, so that groups share a compiled program

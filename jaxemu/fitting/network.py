@@ -33,7 +33,7 @@ _WARM_UP = 100  # steps
 _FIRST_OUTPUT = 0.1  # the size of the outputs before training
 _PADDING = (128, 16)  # of the runs and the components, so that fits share a compiled program
 
-# No network is tried if the processes' error, over the outputs' spread, is under this over the runs.
+# No network is tried if the processes' error is under LEAST_ERROR / runs of the outputs' spread.
 LEAST_ERROR = 0.3
 # After a brief trial, the network's error must be under this many times that of the processes,
 _TRIAL_ERROR = 2.0

@@ -190,7 +190,8 @@ def _are_unrelated(space: Space, tier: _Tier, options: FitOptions) -> bool:
         return False
     standard = np.asarray(standardise(shared.values, each_output=True)[0])
     are_related = np.linalg.eigvalsh(standard.T @ standard)[0] < LEAST_MIXTURE * len(rows)
-    if are_related and (shared.noise is None or np.array_equal(shared.noise, separate.noise)):
+    has_guesses = shared.noise is not None and np.any(shared.noise != separate.noise)
+    if are_related and not has_guesses:
         return False
 
     def error(runs: Difference, one_by_one: bool) -> float:
