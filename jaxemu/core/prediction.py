@@ -127,12 +127,12 @@ class Prediction(eqx.Module):
         modes = self.amplitudes[..., None] * self._flat_vectors()
         modes = modes.reshape(self.amplitudes.shape + self.shape)
         mean = jnp.expand_dims(self.mean, self.amplitudes.ndim - 1)
-        return modes * mean if self.relative else modes
+        return _times(modes, mean) if self.relative else modes
 
     @property
     def independent_std(self) -> Float[Array, "*batch_shape"]:
         """The part of the error that is independent between outputs, in their units."""
-        return self.independent * self.mean if self.relative else self.independent
+        return _times(self.independent, self.mean) if self.relative else self.independent
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -241,3 +241,9 @@ def unit_of(size: Array) -> Array:
 def safe_sqrt(square: Array) -> Array:
     """A square root that is zero, with a finite gradient, where its argument is zero or less."""
     return jnp.where(square <= 0, 0.0, jnp.sqrt(jnp.where(square <= 0, 1.0, square)))
+
+
+def _times(relative: Array, mean: Array) -> Array:
+    """Their product. An empty output stays NaN, but does not spoil the others' gradients."""
+    is_empty = jnp.isnan(mean)
+    return jnp.where(is_empty, jnp.nan, relative * jnp.where(is_empty, 0, mean))

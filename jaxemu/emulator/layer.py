@@ -76,8 +76,8 @@ class Layer(Stored, kind="layer"):
 
     @property
     def truncation(self) -> Float[AnyArray, " m"]:
-        """The variance of each output's truncation error."""
-        return (self.tail**2).sum(0) + self.rest**2
+        """The standard deviation of each output's truncation error."""
+        return np.hypot.reduce(np.vstack([self.tail, self.rest]))
 
     @property
     def input_map(self) -> InputMap:

@@ -214,7 +214,7 @@ def _emulated(
     noise = None if suite.noise is None else suite.noise.reshape(target.shape)[:, wanted]
     filled = gaps.filled(space.to_unit(theta), target[:, wanted], noise, target[:, :0])
     difference = fit_layer(space, theta, filled.values, filled.noise, options, show)
-    allowed = difference.squared_error()
+    allowed = difference.rms_error() ** 2
 
     def with_own_error(layer: Layer) -> Layer:
         if isinstance(function, ModelAsFunction):
@@ -226,9 +226,9 @@ def _emulated(
 
     def excess_of(fitted: LayerFit) -> float:
         """How many times too large the layer's error is."""
-        own = with_own_error(fitted.layer).truncation - fitted.layer.truncation
+        own = with_own_error(fitted.layer).truncation ** 2 - fitted.layer.truncation**2
         budget = ERROR_SHARE**2 * mean_error(allowed + own[wanted])
-        return np.sqrt(mean_error(fitted.squared_error()[wanted]) / (budget + TINY))
+        return np.sqrt(mean_error(fitted.rms_error()[wanted] ** 2) / (budget + TINY))
 
     options = options._replace(preset=None, components=None, kernel=SMOOTH)
     # A larger design is worth trying only if it adds 64 points or more.

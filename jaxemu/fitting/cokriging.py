@@ -96,7 +96,7 @@ def cokriged(
         trial = fit_layer(space, theta, values, noise, options, show=False, separate=separate)
         factor = choice.inflation * overfit(trial.record["freedom"], len(theta))
         own = mean_variance(choice.layers, space.sample(len(theta)))[wanted]
-        return float(np.mean((factor * trial.squared_error() + own) / basis.scale**2))
+        return float(np.mean((factor * trial.rms_error() ** 2 + own) / basis.scale**2))
 
     choices = Cokriged(layers, difference), Cokriged(rescaled, remaining, inflation)
     return min(choices, key=total_error)

@@ -167,7 +167,7 @@ def _fit(
         runs=len(y),
         missing=int((~present).sum()),
         empty_runs=np.flatnonzero(~has_values),
-        empty_outputs=int(empty.sum()),
+        empty_outputs=np.flatnonzero(empty),
         baseline=source and source | adjusted,
         known_noise=noise is not None,
         error_includes="the nugget (scatter found between runs), but not known noise",

@@ -22,6 +22,8 @@ NEARLY_MISSING = 4.0
 TIER_RATIO = 0.7  # an output joins a tier if it has this share of the runs of the fullest one there
 _BEYOND_CHANCE = 3.0  # gaps are uneven if a sign of that is this many times what chance would give
 
+_MOST_BLOCKS = 4
+
 _LEAST_NEW = 0.25  # of the information in a guess, this share at least is taken to be new
 _IGNORED = 1e4  # the noise that makes a value count for nothing, over its output's spread
 _DOUBT = 5.0  # a guess outweighs a measured value only if its error is this many times smaller
@@ -56,6 +58,15 @@ def by_fullness(present: Bool[np.ndarray, "n m"]) -> list[Bool[np.ndarray, " m"]
         found.append(whole)
         left = left & ~whole
     while left.any():
+        # A few blocks of outputs, each from runs of its own, may have no runs in common.
+        patterns, block, sizes = np.unique(
+            present[:, left], axis=1, return_inverse=True, return_counts=True
+        )
+        if len(sizes) <= _MOST_BLOCKS and sizes.mean() >= 2:
+            found.append(left.copy())
+            found[-1][left] = block == patterns.sum(0).argmax()
+            left = left & ~found[-1]
+            continue
         share = counts[left].mean() / runs
         is_uneven = np.ptp(counts[left]) > 3 * _BEYOND_CHANCE * np.sqrt(runs * share * (1 - share))
         is_uneven |= counts[left].var() > _BEYOND_CHANCE * runs * share * (1 - share)
@@ -80,14 +91,18 @@ def filled(
     if not weak.any():
         return Filled(y, noise, noise)
 
-    std = np.zeros_like(y) if noise is None else noise
+    # In units of each output's largest value, no square can overflow.
     known = np.where(weak, np.nan, y)
+    size = np.nanmax(abs(known), axis=0) + TINY
+    std = np.zeros_like(y) if noise is None else np.minimum(noise, _IGNORED**2 * size) / size
+    known = known / size
+    helpers = helpers / (np.nan_to_num(abs(helpers)).max(0) + TINY)
     guess, variance, left = _predicted(unit, np.c_[known, helpers])[..., : y.shape[1]]
 
     # A weak value and its guess are averaged by their precisions.
     doubted = _DOUBT**2 * variance
     trust = np.where(missing, 0.0, doubted / (doubted + std**2 + TINY))
-    averaged = guess + trust * (np.nan_to_num(y) - guess)
+    averaged = (1 - trust) * size * guess + trust * np.nan_to_num(y)
     # The other runs' part in a guess is not new information, so it must not lower the noise. But
     # a component mixes outputs, and one gap should not cost it the whole run.
     variance = np.where(left < _NEGLIGIBLE**2, 0.0, variance / np.maximum(1 - left, _LEAST_NEW))
@@ -96,7 +111,7 @@ def filled(
     own = np.where(missing, ignored, np.minimum(std, ignored))
     # A run with no good value is guessed from the other runs alone.
     shared = np.where(weak, np.where(weak.all(1, keepdims=True), own, shared), std)
-    return Filled(np.where(weak, averaged, y), shared if shared.any() else None, own)
+    return Filled(np.where(weak, averaged, y), size * shared if shared.any() else None, size * own)
 
 
 def _predicted(unit: np.ndarray, y: Float[np.ndarray, "n m"]) -> Float[np.ndarray, "3 n m"]:

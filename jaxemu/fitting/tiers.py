@@ -20,7 +20,7 @@ from jaxemu.fitting import baseline as baselines
 from jaxemu.fitting import cokriging, gaps, pilot
 from jaxemu.fitting.cokriging import Cokriged, Difference
 from jaxemu.fitting.estimate import TINY, FitOptions
-from jaxemu.fitting.training import LayerFit, fit_layer
+from jaxemu.fitting.training import LayerFit, fit_layer, rms
 from jaxemu.gp.network import Network
 from jaxemu.gp.uncertainty import chosen_runs
 
@@ -64,7 +64,7 @@ class _Stack(NamedTuple):
 
     layers: tuple[Layer, ...]
     fits: tuple[LayerFit, ...]
-    # Each output's mean squared error on held-out runs, and at the runs themselves
+    # Each output's rms error on held-out runs, and at the runs themselves
     error: Float[np.ndarray, " m"]
     scatter: Float[np.ndarray, " m"]
     is_adjusted: bool = False  # by co-kriging
@@ -136,9 +136,9 @@ def _with_layer(task: _Task, stack: _Stack, tier: Difference, separate: bool) ->
     layer = among_all(own.layer, wanted)
     layers = (*known.layers, layer) if stack.fits else (layer, *known.layers)
     error = stack.error.copy()
-    error[wanted] = own.squared_error()
+    error[wanted] = own.rms_error()
     scatter = stack.scatter.copy()
-    scatter[wanted] = ((baselines.outputs([own.layer], theta) - values) ** 2).mean(0)
+    scatter[wanted] = rms(baselines.outputs([own.layer], theta) - values)
     is_adjusted = stack.is_adjusted or known.layers is not stack.layers
     return _Stack(layers, (*stack.fits, own), error, scatter, is_adjusted)
 
@@ -154,7 +154,7 @@ def _with_layers(task: _Task, stack: _Stack, tier: _Tier, splits: int) -> _Stack
     apart = _with_layers(task, stack, clean, splits - 1)
     wanted = clean.shared.wanted
     harm = together.error[wanted] / (apart.error[wanted] + TINY)
-    if np.quantile(harm, 0.75) < SPOILING**2:
+    if np.quantile(harm, 0.75) < SPOILING:
         return together
     return _with_layers(task, apart, tier.columns(~is_clean), splits - 1)
 
@@ -163,8 +163,8 @@ def _clean_outputs(space: Space, fitted: _Stack, tier: Difference) -> Bool[np.nd
     """The outputs of the `tier` that are clean while its others are noisy, if there are such."""
     layer = fitted.fits[-1].layer
     scale = layer.basis.scale
-    scatter = fitted.scatter[tier.wanted] / scale / scale
-    error = fitted.error[tier.wanted] / scale / scale
+    scatter = (fitted.scatter[tier.wanted] / scale) ** 2
+    error = (fitted.error[tier.wanted] / scale) ** 2
     varies = np.ptp(tier.values, axis=0) > 0
     is_noisy = scatter.sum() > SCATTER_SHARE * error.sum()
     # A projected process does not pass through its runs either. But no network can learn noise.
@@ -173,7 +173,7 @@ def _clean_outputs(space: Space, fitted: _Stack, tier: Difference) -> Bool[np.nd
         return np.zeros_like(varies)
     # The fit has mixed the noise into the clean outputs, but a pilot takes each output alone.
     runs = tier.rows(chosen_runs(len(tier.theta), pilot.MOST_RUNS))
-    alone = (pilot.regress(space.to_unit(runs.theta), runs.values).error / scale) ** 2
+    alone = pilot.regress(space.to_unit(runs.theta), runs.values / scale).error ** 2
     is_small = [CLEAN_RATIO**2 * squares < squares[varies].mean() for squares in (scatter, alone)]
     is_clean = varies & np.any(is_small, axis=0)
     return is_clean & (is_clean != varies).any()

@@ -21,7 +21,7 @@ from jaxemu.emulator.runs import Runs, held_out_weights
 from jaxemu.fitting import default, error_map, network, paper
 from jaxemu.fitting.calibration import calibrate
 from jaxemu.fitting.conditioning import Conditioning, conditioned
-from jaxemu.fitting.estimate import Estimate, FitOptions, Training
+from jaxemu.fitting.estimate import TINY, Estimate, FitOptions, Training
 from jaxemu.fitting.grouping import worth_keeping
 from jaxemu.gp.hold_outs import hold_outs
 from jaxemu.gp.network import Network
@@ -40,11 +40,11 @@ class LayerFit(NamedTuple):
     runs: Runs
     record: dict[str, Any]
 
-    def squared_error(self) -> Float[np.ndarray, " m"]:
-        """Each output's mean squared error on held-out runs, with the truncation error."""
+    def rms_error(self) -> Float[np.ndarray, " m"]:
+        """Each output's error on held-out runs, with the truncation error."""
         layer = self.layer
         missed = (held_out_weights(layer, None)[0] - self.runs.weights) @ layer.basis.vectors
-        return (missed**2).mean(0) + layer.truncation
+        return np.hypot(rms(missed), layer.truncation)
 
     def held_out(self) -> Float[np.ndarray, "n m"]:
         """Each run's outputs as the other runs predict them."""
@@ -197,6 +197,12 @@ def _component_count(training: Training, options: FitOptions) -> int:
     # Stop after the last component of which less than half the variance is noise.
     above_noise = np.flatnonzero(np.median(training.noise, axis=0)[:rank] < 0.5)
     return min(1 + int(above_noise.max(initial=0)), MAX_COMPONENTS)
+
+
+def rms(values: Float[np.ndarray, "n m"]) -> Float[np.ndarray, " m"]:
+    """The root mean square of each column, without squares that could overflow."""
+    size = abs(values).max(0) + TINY
+    return size * np.sqrt(((values / size) ** 2).mean(0))
 
 
 def probes_of(space: Space) -> Float[np.ndarray, "probes d"]:

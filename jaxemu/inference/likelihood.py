@@ -88,6 +88,7 @@ class Likelihood(Node):
 
         parts = [as_model(model), *map(as_model, filter(callable, (covariance, model_error)))]
         self.parts = Opaque(parts)
+        _require_predicted(parts[0], self.shape, self.keep)
         spaces = [part.space for part in parts if part.space is not None]
         self.domains = (*spaces, *(domain if isinstance(domain, Sequence) else [domain]))
         if not all(isinstance(space, Space) for space in self.domains):
@@ -403,3 +404,13 @@ def _simulate(likelihood: Likelihood, key: PRNGKeyArray, params: Named) -> Array
     mean = likelihood.prediction(params)
     noise = matmul(root, jax.random.normal(key, root.shape[1:]))
     return mean.ravel().at[likelihood.keep].add(noise).reshape(mean.shape)
+
+
+def _require_predicted(model: Any, shape: tuple[int, ...], keep: np.ndarray) -> None:
+    """Raise ValueError if the likelihood would use an output that the model leaves empty."""
+    empty = None if model.shape != shape or model.engine is None else model.engine.empty
+    if empty is not None and not is_traced(empty) and len(lost := keep[empty[keep]]):
+        raise ValueError(
+            f"The model has no prediction for {len(lost)} of the bins, the first being {lost[0]}, "
+            "since too few runs held them. Leave them out with `keep`."
+        )

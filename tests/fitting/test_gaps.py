@@ -41,7 +41,7 @@ def cut():
     """The upper outputs are missing where a is large, the last one always, and run 3 is empty."""
     y = np.where((THETA[:, :1] > 0.6) & (X > 0.5), np.nan, curve(THETA))
     y[:, -1] = y[3] = np.nan
-    return fit(y, x=X)
+    return fit(y, transform="log", x=X)
 
 
 def test_gaps_at_random_cost_little(complete):
@@ -67,12 +67,14 @@ def test_error_bars_widen_where_data_were_absent(cut):
 
 def test_whole_outputs_are_fitted_as_they_would_be_alone(cut):
     kept = np.arange(40) != 3
-    alone = jaxemu.fit(SPACE, THETA[kept], curve(THETA)[kept, :15], method="map", networks=False)
+    alone = jaxemu.fit(
+        SPACE, THETA[kept], curve(THETA)[kept, :15], "log", method="map", networks=False
+    )
     np.testing.assert_allclose(cut(NEW)[:, :15], alone(NEW), rtol=1e-6)
 
 
 def test_an_output_that_no_run_holds_is_nan_and_spoils_no_gradient(cut):
-    assert (cut.info["empty_outputs"], cut.info["empty_runs"]) == (1, [3])
+    assert (cut.info["empty_outputs"], cut.info["empty_runs"]) == ([29], [3])
     for model in (cut, jaxemu.combine(SPACE, [cut])):
         np.testing.assert_array_equal(np.isnan(model(NEW[0])), X == 1)
         assert np.isfinite(jax.grad(lambda row, own=model: own(row)[:-1].sum())(NEW[0])).all()
@@ -143,3 +145,16 @@ def test_the_pilot_conditions_as_the_textbook_does(seed):
     for column, gap in enumerate(missing.T):
         alpha = np.linalg.solve(covariance[~gap][:, ~gap], y[~gap, column])
         np.testing.assert_allclose(filled[gap, column], covariance[gap][:, ~gap] @ alpha, atol=1e-9)
+
+
+def test_a_likelihood_must_cut_the_empty_outputs(cut):
+    data = curve(NEW[:1])[0], 1e-4 * np.eye(30)
+    with pytest.raises(ValueError, match="no prediction for 1 of the bins, the first being 29"):
+        jaxemu.inference.Likelihood(cut, *data)
+    likelihood = jaxemu.inference.Likelihood(cut, *data, keep=slice(29))
+    assert np.isfinite(jax.grad(likelihood)(NEW[0])).all()
+
+
+def test_blocks_of_outputs_from_different_runs_are_tiers():
+    present = (np.arange(40)[:, None] % 2 == 0) ^ (X > 0.5)
+    assert [tier.sum() for tier in gaps.by_fullness(present)] == [15, 15]
