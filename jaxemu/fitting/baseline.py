@@ -27,7 +27,7 @@ from jaxemu.fitting import gaps, pilot
 from jaxemu.fitting.default import SMOOTH
 from jaxemu.fitting.estimate import TINY, FitOptions
 from jaxemu.fitting.suite import Suite
-from jaxemu.fitting.training import TAIL_MODES, LayerFit, fit_layer, probes_of
+from jaxemu.fitting.training import TAIL_MODES, LayerFit, fit_layer, probes_of, rms
 from jaxemu.gp.uncertainty import ANCHORS, chosen_runs
 
 Baseline = Model | Callable[[Float[np.ndarray, "n d"]], Any]
@@ -176,7 +176,7 @@ def _shares(
     def squared_error(layers: Sequence[Layer]) -> np.ndarray:
         error = np.ones(len(telling))
         error[telling] = pilot.regress(unit, (y - outputs(layers, suite.theta))[:, telling]).error
-        return error**2 + mean_variance(layers, probes_of(space)) + TINY
+        return error**2 + mean_error(layers, probes_of(space)) ** 2 + TINY
 
     errors = np.array([np.where(own.reached, squared_error(own.layers), np.inf) for own in each])
     errors = np.vstack([errors, squared_error(())])
@@ -221,14 +221,14 @@ def _emulated(
             return function.with_its_error(layer, options.transform)
         return layer
 
-    def mean_error(squares: np.ndarray) -> float:
+    def standardised(squares: np.ndarray) -> float:
         return np.mean(squares * difference.layer.basis.scale**-2.0)
 
     def excess_of(fitted: LayerFit) -> float:
         """How many times too large the layer's error is."""
         own = with_own_error(fitted.layer).truncation ** 2 - fitted.layer.truncation**2
-        budget = ERROR_SHARE**2 * mean_error(allowed + own[wanted])
-        return np.sqrt(mean_error(fitted.rms_error()[wanted] ** 2) / (budget + TINY))
+        budget = ERROR_SHARE**2 * standardised(allowed + own[wanted])
+        return np.sqrt(standardised(fitted.rms_error()[wanted] ** 2) / (budget + TINY))
 
     options = options._replace(preset=None, components=None, kernel=SMOOTH)
     # A larger design is worth trying only if it adds 64 points or more.
@@ -298,10 +298,10 @@ def outputs(layers: Sequence[Layer], theta: np.ndarray) -> Float[np.ndarray, "n 
     return sum(map(np.asarray, each), np.zeros(1))
 
 
-def mean_variance(layers: Sequence[Layer], theta: np.ndarray) -> Float[np.ndarray, " m"]:
-    """The variance that the layers' processes give each output, on average over these points."""
+def mean_error(layers: Sequence[Layer], theta: np.ndarray) -> Float[np.ndarray, " m"]:
+    """The error bar that the layers' processes give each output, as an rms over these points."""
     total = np.zeros(1)
     for layer in layers:
-        variance = (layer.on_host(Layer.amplitudes, theta) ** 2).mean(0)
-        total = total + variance[: len(layer.basis.vectors)] @ layer.basis.vectors**2
+        std = rms(layer.on_host(Layer.amplitudes, theta))[: len(layer.basis.vectors)]
+        total = np.hypot(total, np.hypot.reduce(std[:, None] * layer.basis.vectors))
     return total

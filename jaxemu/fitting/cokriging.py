@@ -22,7 +22,7 @@ from jaxemu._jax.tracing import AnyArray
 from jaxemu.core.space import Space
 from jaxemu.emulator.layer import Layer
 from jaxemu.fitting import features, pilot
-from jaxemu.fitting.baseline import mean_variance, with_vectors
+from jaxemu.fitting.baseline import mean_error, with_vectors
 from jaxemu.fitting.default import SEARCH_RUNS, overfit
 from jaxemu.fitting.estimate import TINY, FitOptions, Training
 from jaxemu.fitting.evidence import FITTED_COMPONENTS
@@ -95,8 +95,8 @@ def cokriged(
         theta, values, noise, _ = choice.difference.rows(chosen_runs(len(regressors), SEARCH_RUNS))
         trial = fit_layer(space, theta, values, noise, options, show=False, separate=separate)
         factor = choice.inflation * overfit(trial.record["freedom"], len(theta))
-        own = mean_variance(choice.layers, space.sample(len(theta)))[wanted]
-        return float(np.mean((factor * trial.rms_error() ** 2 + own) / basis.scale**2))
+        own = mean_error(choice.layers, space.sample(len(theta)))[wanted]
+        return float(np.mean((np.hypot(factor**0.5 * trial.rms_error(), own) / basis.scale) ** 2))
 
     choices = Cokriged(layers, difference), Cokriged(rescaled, remaining, inflation)
     return min(choices, key=total_error)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.stats import binom
 
 from jaxemu.fitting import pilot
 from jaxemu.fitting.completion import completed
@@ -22,6 +23,7 @@ NEARLY_MISSING = 4.0
 TIER_RATIO = 0.7  # an output joins a tier if it has this share of the runs of the fullest one there
 _BEYOND_CHANCE = 3.0  # gaps are uneven if a sign of that is this many times what chance would give
 
+_BY_CHANCE = 1e-3  # how often gaps at random may set the whole outputs apart
 _MOST_BLOCKS = 4
 
 _LEAST_NEW = 0.25  # of the information in a guess, this share at least is taken to be new
@@ -54,7 +56,8 @@ def by_fullness(present: Bool[np.ndarray, "n m"]) -> list[Bool[np.ndarray, " m"]
     left = counts > 0
     whole = counts == runs
     found = []
-    if whole[left].mean() > _BEYOND_CHANCE * (counts[left].mean() / runs) ** runs:
+    chance = (counts[left].mean() / runs) ** runs  # that an output escapes gaps at random
+    if binom.sf(whole.sum() - 1, left.sum(), chance) < _BY_CHANCE:
         found.append(whole)
         left = left & ~whole
     while left.any():

@@ -19,6 +19,7 @@ from jaxemu.emulator.runs import Runs
 from jaxemu.fitting import baseline as baselines
 from jaxemu.fitting import cokriging, gaps, pilot
 from jaxemu.fitting.cokriging import Cokriged, Difference
+from jaxemu.fitting.default import SEARCH_RUNS
 from jaxemu.fitting.estimate import TINY, FitOptions
 from jaxemu.fitting.training import LayerFit, fit_layer, rms
 from jaxemu.gp.network import Network
@@ -26,6 +27,7 @@ from jaxemu.gp.uncertainty import chosen_runs
 
 # These are settings, with no derivation.
 SCATTER_SHARE = 0.25  # outputs are noisy if this much of their squared error remains at the runs
+LEAST_SCATTER = 0.003  # in a large design, as a share of the outputs' spread
 CLEAN_RATIO = 3.0  # the rms error of all the outputs is at least this many times a clean one's
 SPOILING = 1.4  # clean outputs get a tier if the noisy ones raise their errors by this factor
 MOST_SPLITS = 2  # in a row
@@ -167,8 +169,10 @@ def _clean_outputs(space: Space, fitted: _Stack, tier: Difference) -> Bool[np.nd
     error = (fitted.error[tier.wanted] / scale) ** 2
     varies = np.ptp(tier.values, axis=0) > 0
     is_noisy = scatter.sum() > SCATTER_SHARE * error.sum()
-    # A projected process does not pass through its runs either. But no network can learn noise.
-    is_noisy &= layer.design is None or layer.process.network is None
+    if len(tier.theta) > SEARCH_RUNS:
+        # Each further fit is slow, and what remains at many runs may be mere truncation. Noise is
+        # larger than that, and no network can learn it.
+        is_noisy &= scatter.mean() > LEAST_SCATTER**2 and layer.process.network is None
     if not is_noisy or varies.sum() < 2:
         return np.zeros_like(varies)
     # The fit has mixed the noise into the clean outputs, but a pilot takes each output alone.
