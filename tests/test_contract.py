@@ -195,7 +195,7 @@ def test_the_report(model, rows, expected, tmp_path):
 def test_as_a_baseline_it_keeps_its_error(model, rows, expected):
     theta = model.space.sample(16, seed=3)
     y = 1.5 * np.asarray(model(theta), float)
-    fitted = jaxemu.fit(model.space, theta, y, "log", baseline=model, method="map")
+    fitted = jaxemu.fit(model.space, theta, y, "log", baseline=model, method="map", networks=False)
     prediction = fitted.predict(rows)
     assert_close(prediction.mean, 1.5 * expected.mean, 0.02)
     assert np.median(prediction.std / (1.5 * expected.std)) > 0.6

@@ -93,6 +93,9 @@ def main(
         bool, typer.Option("--repair", help="Covariance: raise tiny negative eigenvalues.")
     ] = False,
     method: Annotated[str, typer.Option(help="auto, hmc, or map, which is quicker.")] = "auto",
+    networks: Annotated[
+        bool, typer.Option(help="Let networks compete. Without them it is quicker.")
+    ] = True,
     preset: Annotated[str | None, typer.Option(help="paper: the published method.")] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -158,6 +161,7 @@ def main(
     options: dict[str, Any] = {"method": method, "preset": preset, "seed": seed}
     if kind in ("plain", "power"):
         options["noise"] = runs.stacked("noise")
+        options["networks"] = networks
         options["baseline"] = baseline_of(baseline or [], runs, own_units)
     if kind == "power":
         options |= {"units": own_units, "fixed": fixed, "linear": runs.stacked("linear")}

@@ -100,6 +100,8 @@ def calibrate(
         skill = chi_squared / (mean_chi_squared(rival.held_out(training).mean) + TINY)
         squares = (of_rival - process.mean(points)) ** 2
         disagreement = np.nan_to_num(skill.clip(max=1) * (squares / exact).mean(0))
+        if process.network is not None:  # the rival has none, so it cannot vouch for this part
+            disagreement = np.maximum(disagreement, chi_squared)
 
     # The part of an error that is known noise is not the model's.
     squares = (held_out.mean - weights) ** 2 * (1 - known_noise / held_out.variance)

@@ -20,7 +20,9 @@ from jaxemu.gp.hold_outs import HeldOut, spread_runs
 from jaxemu.gp.process import GaussianProcess, spans
 from jaxemu.gp.solver import CENTRES, Regression, Solution, solution
 
-NETWORK_PRICE = 0.05  # the fraction of a held-out run's mean error that a network must remove
+# A network must remove this fraction of a held-out run's mean error, and 1 / sqrt(runs) more, which
+# is about what chance can give.
+NETWORK_PRICE = 0.02
 # The members have a fifth more runs than a check, and are averaged. If errors fall as 1 / runs,
 # and averaging removes a seventh of their square, this much of a check's squared error is left.
 MEMBERS_ERROR = 0.6
@@ -89,7 +91,7 @@ def conditioned(
     )
     both = _joined(estimate, x[centres], blended)
     errors = [np.sqrt(errors_of_runs(training, own.held_out)).mean() for own in (alone, both)]
-    if errors[1] > (1 - NETWORK_PRICE) * errors[0]:
+    if errors[1] > (1 - NETWORK_PRICE - len(x) ** -0.5) * errors[0]:
         return alone
     network = ensemble.members.then(np.diag(np.concatenate(shares)))
     return both._replace(process=dataclasses.replace(both.process, network=network))

@@ -34,6 +34,7 @@ class FitOptions(NamedTuple):
     kernels: int | None
     same_units: bool
     networks: bool = True
+    one_basis: bool = False
 
     @property
     def scales_each_output(self) -> bool:

@@ -57,6 +57,7 @@ def fit(
     kernels: int | None = None,
     same_units: bool = False,
     networks: bool = True,
+    one_basis: bool = False,
     progress: bool = True,
 ) -> Emulator:
     """Fit an emulator to the outputs `y` of runs at the parameters `theta`, in float64.
@@ -90,13 +91,14 @@ def fit(
             most count most. By default each output is scaled to unit variance.
         networks: Let small networks find better inputs and serve as the processes' mean, where
             that lowers the held-out error. False makes large fits quicker.
+        one_basis: Do not set clean outputs apart from noisy ones, or fit outputs one by one.
         progress: Show progress bars on a terminal.
 
     Returns:
         An `Emulator`. `emu(params)` has the shape and units of one run's output, and
         `emu.predict(params)` adds its error.
     """
-    form = components, kernel, kernels, same_units, networks
+    form = components, kernel, kernels, same_units, networks, bool(one_basis)
     options = FitOptions(transform, method, preset, seed, *form)
     with jax.enable_x64():
         theta = checked_design(space, theta)

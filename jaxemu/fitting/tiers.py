@@ -99,7 +99,7 @@ def fit_layers(
         shared = Difference(theta[rows], filled.values, filled.noise, wanted)
         tier = _Tier(shared, shared._replace(noise=filled.own_noise))
         # The paper's recipe has one basis, and so has a fit that is told its components.
-        if options.preset or options.components is not None:
+        if options.one_basis or options.preset or options.components is not None:
             stack = _with_layer(task, stack, shared, separate=False)
         else:
             stack = _with_layers(task, stack, tier, MOST_SPLITS)

@@ -85,8 +85,10 @@ def test_a_held_out_run_is_held_out_of_the_cheap_runs_too():
         return cheap(theta) * theta[:, :1] ** 0.1
 
     many, new = SPACE.sample(48, seed=2), SPACE.sample(200, seed=3)
-    low = jaxemu.fit(SPACE, many, cheap(many), "log", method="map")
-    emulator = jaxemu.fit(SPACE, many[:24], dear(many[:24]), "log", baseline=low, method="map")
+    low = jaxemu.fit(SPACE, many, cheap(many), "log", method="map", networks=False)
+    emulator = jaxemu.fit(
+        SPACE, many[:24], dear(many[:24]), "log", baseline=low, method="map", networks=False
+    )
     true = np.median(abs(analysis.on_test_set(emulator, new, dear(new)).error))
     for found in (
         analysis.leave_one_out(emulator),
@@ -106,10 +108,21 @@ def test_two_fidelities_of_goku_are_validated_as_by_fits_without_the_point(refer
     def fitted(high):
         low = np.r_[others, rows[high]]
         cheap = jaxemu.fit(
-            space, data["theta_low"][low], data["spectra_l2"][low, 0, 32:], "log", method="map"
+            space,
+            data["theta_low"][low],
+            data["spectra_l2"][low, 0, 32:],
+            "log",
+            method="map",
+            networks=False,
         )
         return jaxemu.fit(
-            space, data["theta"][high], truth[high], "log", baseline=cheap, method="map"
+            space,
+            data["theta"][high],
+            truth[high],
+            "log",
+            baseline=cheap,
+            method="map",
+            networks=False,
         )
 
     errors = [

@@ -64,7 +64,7 @@ def test_goku_goes_from_its_tables_to_a_validated_model(tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     publish(SPACE.sample(60), high=slice(16))
     for arguments in commands_of_the_recipe():
-        assert main(arguments + ["--method", "map"] * (arguments[0] == "fit")) == 0
+        assert main(arguments + ["--method", "map", "--no-networks"] * (arguments[0] == "fit")) == 0
     assert capsys.readouterr().out.startswith("How accurate is it?")
     assert Path("report.html").is_file()
     tests = SPACE.sample(60, seed=1)

@@ -23,7 +23,7 @@ def halofit(theta):
 
 
 def fit(theta):
-    return jaxemu.fit(SPACE, theta, halofit(theta), "log", method="map")
+    return jaxemu.fit(SPACE, theta, halofit(theta), "log", method="map", networks=False)
 
 
 @pytest.fixture(scope="module")

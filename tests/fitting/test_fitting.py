@@ -144,7 +144,7 @@ def test_a_baseline_function_is_emulated_and_saved_with_the_model(toy, tmp_path)
         return np.array([cheap(row) * np.exp(0.03 * row[2] * np.sin(2 * row[0])) for row in theta])
 
     y, truth = dear(toy.theta), dear(toy.tests)
-    helped = quick(toy, y, transform="log", baseline=cheap)
+    helped = quick(toy, y, transform="log", baseline=cheap, networks=False)
     assert rms(helped, toy.tests, truth) < 0.1 * rms(
         quick(toy, y, transform="log"), toy.tests, truth
     )
@@ -237,7 +237,7 @@ def test_float32_is_right_for_hundreds_of_smooth_runs(reference):
     theta = data["theta"][:, :8]
     limits = zip(theta.min(0), theta.max(0), strict=True)
     space = jaxemu.Space(dict(zip(data["names"], limits, strict=False)))
-    emulator = jaxemu.fit(space, theta, data["linear"][:, ::5], "log")
+    emulator = jaxemu.fit(space, theta, data["linear"][:, ::5], "log", networks=False)
     points = (theta[:64] + theta[64:128]) / 2
     single = jax.device_get(emulator.predict(points))
     with jax.enable_x64():

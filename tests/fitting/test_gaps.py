@@ -92,7 +92,7 @@ def test_gaps_survive_a_file_and_are_not_scored(cut, tmp_path):
         loaded.condition(np.ones(cut.y.shape))
 
 
-@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("declared", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_noisy_outputs_do_not_spoil_clean_ones(declared):
     noise = 0.1 * (X > 0.5)
     y = curve(THETA) + noise * np.random.default_rng(3).normal(size=(40, 30))

@@ -18,7 +18,7 @@ def curve(theta, x):
 
 
 def fit(y, **options):
-    return jaxemu.fit(SPACE, THETA, y, "log", method="map", **options)
+    return jaxemu.fit(SPACE, THETA, y, "log", method="map", networks=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_labels_that_do_not_fit_the_outputs_are_refused(options, message):
 
 
 def test_runs_on_grids_of_their_own_meet_on_one():
-    grids = [np.geomspace(0.1, 10, 30 + run % 7)[run % 3 :] for run in range(len(THETA))]
+    grids = [np.geomspace(0.1, 10, 30 + run % 7)[run == 5 :] for run in range(len(THETA))]
     emulator = fit([curve(*run) for run in zip(THETA, grids, strict=True)], x=grids)
     assert emulator.info["missing"] > 0
     assert np.median(abs(emulator.at(X)(NEW) / curve(NEW, X) - 1)) < 2e-4

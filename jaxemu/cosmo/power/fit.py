@@ -143,7 +143,7 @@ def physical_inputs(
             return np.log(_sigma_8(dict(zip(cosmology, columns, strict=True))))
 
     inputs = []
-    if "w_a" in free and parameters.space.limits[free["w_a"]].plus is None:
+    if "w_a" in free and not parameters.space.limits[free["w_a"]].plus:
         inputs.append(decay)
     has_shape = all(map(parameters.knows, ("omega_m", "omega_b", "h", "n_s", "A_s")))
     if has_shape and not parameters.knows("sigma_8") and np.isfinite(amplitude(theta)).all():

@@ -199,6 +199,7 @@ def _passes(
             noise=noise,
             kernel="squared_exponential" if used.sum() <= _FEW_POINTS else None,
             networks=False,
+            one_basis=True,
             same_units=True,
             progress=show,
         )
