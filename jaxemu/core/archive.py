@@ -2,6 +2,7 @@
 
 import json
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -23,6 +24,7 @@ _DAMAGE = (
     OSError,
     RuntimeError,
     SyntaxError,
+    tokenize.TokenError,  # from NumPy's reader of an array's header
     ValueError,
 )
 

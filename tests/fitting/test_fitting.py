@@ -169,7 +169,7 @@ def test_a_large_design_is_optimised_and_its_error_bars_hold(toy, assert_error_b
     theta, tests = toy.space.sample(450, seed=2), toy.tests
     noise = 0.01 * np.random.default_rng(0).normal(size=650)
     y = np.sin(3 * np.r_[theta, tests].prod(1) / 4) + noise
-    emulator = jaxemu.fit(toy.space, theta, y[:450], kernel="squared_exponential")
+    emulator = jaxemu.fit(toy.space, theta, y[:450], kernel="squared_exponential", networks=False)
     assert (emulator.info["method"], emulator.info["diagnostics"]) == ("map", None)
     assert np.std(emulator(tests) - y[450:]) < 0.015
     assert_error_bars_hold(emulator.predict(tests), y[450:])

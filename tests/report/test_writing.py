@@ -65,7 +65,7 @@ def test_right_error_bars_are_not_condemned_by_noisy_test_runs(tmp_path):
         return 3 + theta[:, :1] * np.linspace(0, 1, 12) + theta[:, 1:] + 0.05 * scatter
 
     theta, new = SPACE.sample(96, seed=1), SPACE.sample(50, seed=2)
-    model = jaxemu.fit(SPACE, theta, noisy(theta), noise=0.05, method="map")
+    model = jaxemu.fit(SPACE, theta, noisy(theta), noise=0.05, method="map", networks=False)
 
     def answers(**options):
         test = new, noisy(new)
