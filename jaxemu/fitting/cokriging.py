@@ -78,9 +78,8 @@ def cokriged(
     options = options.for_trials
     basis, training = reduced(space, theta, values, noise, options, separate)
     vectors = np.vstack([layer.basis.vectors for layer in layers])
-    spread = np.hypot.reduce(vectors) + TINY if options.scales_each_output else 1.0
-    importance = ((vectors / spread) ** 2).sum(1) ** EIGENVALUE_EXPONENT
-    regressors = importance * np.hstack([own.on_host(Layer.weights, theta) for own in layers])
+    importance = (_standardised(vectors, options) ** 2).sum(1) ** EIGENVALUE_EXPONENT
+    regressors = importance * _weights(layers, theta)
     rows = chosen_runs(len(theta), SLOPE_RUNS)
     slopes, inflation = _ridge_regression(training.rows(rows), regressors[rows])
     # The regression is linear in the layers' weights, so their basis vectors can absorb it.
@@ -100,6 +99,16 @@ def cokriged(
 
     choices = Cokriged(layers, difference), Cokriged(rescaled, remaining, inflation)
     return min(choices, key=total_error)
+
+
+def _weights(layers: Sequence[Layer], theta: np.ndarray) -> Float[np.ndarray, "n r"]:
+    """The weights of all the layers, side by side."""
+    return np.hstack([layer.on_host(Layer.weights, theta) for layer in layers])
+
+
+def _standardised(vectors: Float[np.ndarray, "r m"], options: FitOptions) -> np.ndarray:
+    """The basis vectors over each output's spread, if the outputs may differ in their units."""
+    return vectors / (np.hypot.reduce(vectors) + TINY) if options.scales_each_output else vectors
 
 
 def _ridge_regression(
@@ -178,9 +187,9 @@ def _leading_weights(
 ) -> Float[np.ndarray, "n FEATURES"]:
     """The weights of the principal components of the layers' sum."""
     vectors = np.vstack([layer.basis.vectors for layer in layers])
-    scaled = vectors / (np.hypot.reduce(vectors) + TINY) if options.scales_each_output else vectors
-    weights = np.hstack([layer.on_host(Layer.weights, theta) for layer in layers])
-    sample = np.hstack([own.on_host(Layer.weights, probes_of(space)) for own in layers])
+    scaled = _standardised(vectors, options)
+    weights = _weights(layers, theta)
+    sample = _weights(layers, probes_of(space))
     variances, axes = np.linalg.eigh(scaled @ scaled.T)
     root = axes * np.sqrt(variances.clip(0))
     centre = sample.mean(0)

@@ -51,6 +51,8 @@ def by_fullness(present: Bool[np.ndarray, "n m"]) -> list[Bool[np.ndarray, " m"]
 
     Gaps that fall at random leave one set.
     """
+    if present.all():  # spares sorting the patterns of millions of outputs
+        return [present[0].copy()]
     runs = len(present)
     counts = present.sum(0)
     left = counts > 0

@@ -149,8 +149,10 @@ def _with_layers(task: _Task, stack: _Stack, tier: _Tier, splits: int) -> _Stack
     """`_with_layer`, but if noisy outputs spoil clean ones, with layers for each sort."""
     separate = _are_unrelated(task.space, tier, task.options)
     together = _with_layer(task, stack, tier.separate if separate else tier.shared, separate)
+    if not splits:
+        return together
     is_clean = _clean_outputs(task.space, together, tier.shared)
-    if not splits or not is_clean.any():
+    if not is_clean.any():
         return together
     clean = tier.columns(is_clean)
     apart = _with_layers(task, stack, clean, splits - 1)
