@@ -95,7 +95,7 @@ def sobol_indices(
 
     def evaluate(unit: np.ndarray) -> np.ndarray:
         nonlocal empty
-        y = np.asarray(model(space.from_unit(unit)), dtype=float)
+        y = np.asarray(model(space.from_unit(space.spread(unit))), dtype=float)
         empty = np.isnan(y).all(0) if empty is None else empty
         usable = np.where(empty, np.isnan(y), np.isfinite(y) & ((y > 0) | (not log)))
         if empty.all() or not usable.all():

@@ -17,8 +17,7 @@ def main(
     """Describe a model: its parameters, how it was fitted, its scores and its credits."""
 
     fitted = jaxemu.load(model)
-    limits = fitted.space.limits
-    parameters = {own.label(name): [own.low, own.high] for name, own in limits.items()}
+    parameters = {own.label(name): [own.low, own.high] for name, own in fitted.space.conditions}
     record = {"model": repr(fitted), "parameters": parameters, **fitted.info}
     print(json.dumps(record, indent=2) if as_json else "\n".join(_lines(record)))
 

@@ -52,6 +52,8 @@ class Range:
             apply. `Range(-2.5, -0.4, plus={"w_0": 1})` for `w_a` limits w_0 + w_a.
         hint: Advice added to the error for a value outside the limits.
         unit: The parameter's unit, for reports.
+        alone: With `plus`, further limits on the parameter itself. The domain is then a box with
+            a corner cut off.
     """
 
     low: float
@@ -60,6 +62,7 @@ class Range:
     plus: tuple[tuple[str, float], ...]
     hint: str
     unit: str
+    alone: tuple[float, float] | None = None
 
     def __init__(
         self,
@@ -69,6 +72,7 @@ class Range:
         plus: Mapping[str, float] | Sequence[tuple[str, float]] = (),
         hint: str = "",
         unit: str = "",
+        alone: Sequence[float] | None = None,
     ) -> None:
         low, high = float(low), float(high)
         if not (math.isfinite(low) and math.isfinite(high) and low < high):
@@ -78,7 +82,12 @@ class Range:
         terms = tuple((name, float(factor)) for name, factor in dict(plus).items())
         transform = transform if isinstance(transform, str | None) else float(transform)
         values = {"low": low, "high": high, "transform": transform, "plus": terms}
-        self.__dict__.update(values, hint=hint, unit=unit)
+        if alone is not None:
+            if not terms or len(alone) != 2:
+                raise ValueError("`alone` is (low, high), for a range that has `plus`")
+            own = Range(alone[0], alone[1])
+            alone = own.low, own.high
+        self.__dict__.update(values, hint=hint, unit=unit, alone=alone)
         if not math.isfinite(self.power + sum(factor for _, factor in terms)):
             raise ValueError("the transform and the factors in `plus` must be finite")
         if self.power != 1 and not self.excludes_zero:
@@ -115,6 +124,18 @@ def _as_range(name: Any, limits: Any) -> Range:
         raise ValueError(f"Parameter {name}: {error}.") from None
 
 
+def _check_room(name: str, limits: Range, others: Mapping[str, Range]) -> None:
+    """A parameter with both kinds of limits must have some values whatever the others are."""
+    ends = [sorted([f * others[n].low, f * others[n].high]) for n, f in limits.plus]
+    least, most = np.sum(ends, axis=0)
+    low, high = limits.alone or (-np.inf, np.inf)
+    if low + most > limits.high or high + least < limits.low:
+        raise ValueError(
+            f"Parameter {name}: at an end of the range of {', '.join(dict(limits.plus))}, no value "
+            f"in [{low:g}, {high:g}] keeps {limits.label(name)} within its limits. Narrow that range."
+        )
+
+
 class _Geometry(NamedTuple):
     low: Any
     high: Any
@@ -149,6 +170,9 @@ class Space:
                         "parameter of the space, with limits of its own alone."
                     )
         self.__dict__.update(names=tuple(map(str, parsed)), ranges=tuple(parsed.values()))
+        for name, limits in parsed.items():
+            if limits.alone:
+                _check_room(name, limits, parsed)
 
     @property
     def limits(self) -> dict[str, Range]:
@@ -156,12 +180,19 @@ class Space:
         return dict(zip(self.names, self.ranges, strict=True))
 
     @property
+    def conditions(self) -> list[tuple[str, Range]]:
+        """Every pair of limits: the `ranges`, and then one for each parameter's `alone`."""
+        further = [(n, Range(*r.alone, unit=r.unit)) for n, r in self.limits.items() if r.alone]
+        return [*self.limits.items(), *further]
+
+    @property
     def bounds(self) -> Float[np.ndarray, "d 2"]:
         """The smallest box around the domain."""
         low, high, plus, *_ = self._geometry
         shift = plus @ (high + low) / 2
         spread = abs(plus) @ (high - low) / 2
-        return np.stack([low - shift - spread, high - shift + spread], axis=-1)
+        box = np.stack([low - shift - spread, high - shift + spread], axis=-1)
+        return box.clip(*self._alone[..., None])
 
     @cached_property
     def float32_values(self) -> float:
@@ -229,14 +260,17 @@ class Space:
     def log_prior(self, theta: Parameters) -> Float[Any, " *batch"]:
         """The log of the uniform density on the domain, and -inf outside it."""
         inside = self.contains(theta)
-        volume = np.log(self._geometry.high - self._geometry.low).sum()
+        volume = np.log(self._geometry.high - self._geometry.low).sum() + np.log(self._kept_share)
         return inside.__array_namespace__().where(inside, -float(volume), -np.inf)
 
     def sample(self, n: int, seed: int = 0) -> Float[np.ndarray, "n d"]:
         """`n` points drawn uniformly from the domain."""
-        low, high, plus, *_ = self._geometry
-        limited = np.random.default_rng(seed).uniform(low, high, (n, len(low)))
-        return limited - limited @ plus.T
+        rng = np.random.default_rng(seed)
+        points = np.zeros((0, len(self.names)))
+        while len(points) < n:
+            drawn = self._evenly(rng.random((math.ceil(n / self._kept_share), len(self.names))))
+            points = np.r_[points, drawn[self.contains(drawn)]]
+        return points[:n]
 
     def corners(self) -> Float[np.ndarray, "n d"]:
         """The domain's corners: all of them up to 9 parameters, and beyond that 512."""
@@ -245,7 +279,7 @@ class Space:
         return self.from_unit(np.arange(2**d)[:, None] >> np.arange(d) & 1 if d <= 9 else bits)
 
     def to_unit(self, theta: Parameters) -> Float[Any, "*batch d"]:
-        """Transformed coordinates, in which the domain is the unit cube."""
+        """Transformed coordinates, in which the domain is the unit cube, less any cut corner."""
         theta = self.stack(theta, check=False)
         geometry = self._like(theta)
         limited = self.limited(theta)
@@ -260,7 +294,7 @@ class Space:
         return xp.where(self._curved, log / span, unit)
 
     def from_unit(self, unit: Float[ArrayLike, "*batch d"]) -> Float[Any, "*batch d"]:
-        """The inverse of `to_unit`."""
+        """The inverse of `to_unit`. A point in a corner that `alone` cuts off moves to its edge."""
         cube = self.stack(unit, check=False)
         xp = cube.__array_namespace__()
         geometry = self._like(cube)
@@ -272,7 +306,43 @@ class Space:
         limited = xp.where(self._curved, curved, straight)
         if xp is np:  # rounding must not carry a design's edge past its limit
             limited = np.where(abs(cube - 0.5) <= 0.5, limited.clip(*geometry[:2]), limited)
-        return self._shifted(limited, -1)
+        theta = self._shifted(limited, -1)
+        return xp.clip(theta, *(_constant(x, theta) for x in self._alone)) if self._is_cut else theta
+
+    def spread(self, unit: Float[np.ndarray, "*batch d"]) -> Float[np.ndarray, "*batch d"]:
+        """Points of the cube, squeezed out of any corner that `alone` cuts off, as a design is."""
+        if not self._is_cut:
+            return unit
+        is_cut = np.isfinite(self._alone[0])
+        ends = (np.where(is_cut, end, unit) for end in (0.0, 1.0))
+        low, high = (self.to_unit(self.from_unit(end)) for end in ends)
+        return low + (high - low) * unit
+
+    @cached_property
+    def _alone(self) -> Float[np.ndarray, "2 d"]:
+        return np.array([r.alone or (-np.inf, np.inf) for r in self.ranges]).T
+
+    @cached_property
+    def _is_cut(self) -> bool:
+        return any(r.alone for r in self.ranges)
+
+    @cached_property
+    def _kept_share(self) -> float:
+        """The share of the ranges' volume that the `alone` limits leave."""
+        if not self._is_cut:
+            return 1.0
+        from scipy.stats import qmc  # slow to import
+
+        # Along a cut parameter the share is exact. It is averaged over the others.
+        low, high, plus, *_ = self._geometry
+        added = self._evenly(qmc.Sobol(len(low), rng=0).random_base2(16)) @ plus.T
+        start, end = ((edge + added).clip(low, high) for edge in self._alone)
+        return float(((end - start) / (high - low)).prod(1).mean())
+
+    def _evenly(self, unit: np.ndarray) -> np.ndarray:
+        """Points of the cube, taken linearly to the ranges."""
+        low, high, *_ = self._geometry
+        return self._shifted(low + (high - low) * unit, -1)
 
     @cached_property
     def _geometry(self) -> _Geometry:
@@ -325,12 +395,23 @@ class Space:
     def _within(self, theta: Any, traced: bool) -> Bool[Any, "*batch d"]:
         limited = self.limited(theta)
         low, high = self._edges[traced]
-        return (limited >= _constant(low, theta)) & (limited <= _constant(high, theta))
+        within = (limited >= _constant(low, theta)) & (limited <= _constant(high, theta))
+        if self._is_cut:
+            within &= self._box._within(theta, traced)
+        return within
+
+    @cached_property
+    def _box(self) -> "Space":
+        """The `bounds`, which hold the `alone` limits."""
+        rows = zip(self.names, self.bounds, self.ranges, strict=True)
+        return Space({name: Range(*ends, hint=own.hint) for name, ends, own in rows})
 
     def _check_inside(self, theta: np.ndarray) -> None:
         within = self._within(theta, traced=False)
         if within.all():
             return
+        if self._is_cut:
+            self._box._check_inside(theta)
         # A value that is not finite spreads to the sums that it enters, so it is named first.
         finite = np.isfinite(theta)
         values = self.limited(theta) if finite.all() else theta

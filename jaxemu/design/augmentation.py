@@ -42,7 +42,8 @@ def augment(
     rng = np.random.default_rng(seed)
     # Candidates reach 10% past each face and are clipped, so that some lie on faces and corners.
     candidates = np.unique((1.2 * sobol(_CANDIDATES, d, rng) - 0.1).clip(0, 1), axis=0)
-    probes = sobol(_PROBES, d, rng)
+    candidates = emulator.space.spread(candidates)
+    probes = emulator.space.spread(sobol(_PROBES, d, rng))
     fitted = {0: (None, None)} if emulator.runs is None else emulator.runs.of_layers()
     kernels = [
         kernel

@@ -80,7 +80,7 @@ def generate(
     d = len(space.names)
     rng = np.random.default_rng(seed)
     if kind == "sobol":
-        return space.from_unit(sobol(n, d, rng))
+        return space.from_unit(space.spread(sobol(n, d, rng)))
     if n > MAX_SEARCHED_RUNS and (criterion is not None or kind in ("array", "orthogonal")):
         raise ValueError(
             f"Arrays and searches stop at {MAX_SEARCHED_RUNS} runs. For {n}, use the kind "
@@ -105,13 +105,13 @@ def generate(
             found = [SEARCHES[search](settings, start) for start in starts]
         return hypercubes.on_edges(best_of(found, criterion))
 
-    theta = space.from_unit(draw())
+    theta = space.from_unit(space.spread(draw()))
     if n < 3 or (kind != "array" and n > 2 * d + _SPARE_RUNS):
         return theta
     # A very small hypercube can fall on a line or a plane by chance, and is then drawn again.
     redraws = _REDRAWS if kind == "hypercube" else 0
     while (reason := why_undetermined(space, theta)) is not None and redraws:
-        theta = space.from_unit(draw())
+        theta = space.from_unit(space.spread(draw()))
         redraws -= 1
     if reason is not None:
         warnings.warn(f"`fit` will refuse this design by itself. {reason}", stacklevel=2)

@@ -28,6 +28,7 @@ from jaxemu.fitting.default import SMOOTH
 from jaxemu.fitting.estimate import TINY, FitOptions
 from jaxemu.fitting.suite import Suite
 from jaxemu.fitting.training import TAIL_MODES, LayerFit, fit_layer, probes_of, rms
+from jaxemu.gp.hold_outs import farthest_points
 from jaxemu.gp.uncertainty import ANCHORS, chosen_runs
 
 Baseline = Model | Callable[[Float[np.ndarray, "n d"]], Any]
@@ -275,13 +276,9 @@ def _extended_design(space: Space, theta: np.ndarray, total: int, seed: int) -> 
         return theta
     # Beta(0.8, 0.8) puts a few more candidates near the faces, where interpolation is weakest.
     candidates = np.random.default_rng(seed).beta(0.8, 0.8, (4 * total, len(space.names)))
-    to_nearest = np.full(len(candidates), np.inf)
-    chosen = list(space.to_unit(theta))
-    for index in range(total):
-        if index >= len(chosen):
-            chosen.append(candidates[to_nearest.argmax()])
-        to_nearest = np.minimum(to_nearest, ((candidates - chosen[index]) ** 2).sum(1))
-    return np.r_[theta, space.from_unit(np.array(chosen))[len(theta) :]]
+    points = np.r_[space.to_unit(theta), space.spread(candidates)]
+    added = farthest_points(points, len(theta), total)[len(theta) :]
+    return np.r_[theta, space.from_unit(points[added])]
 
 
 def with_vectors(layers: Sequence[Layer], vectors: Sequence[np.ndarray]) -> tuple[Layer, ...]:

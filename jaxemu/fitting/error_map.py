@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.spatial import KDTree
 
+from jaxemu.core.space import Space
 from jaxemu.fitting import network
 from jaxemu.fitting.calibration import MOST_CROWDING, WIDENING
 from jaxemu.fitting.conditioning import Conditioning
@@ -34,11 +35,11 @@ class ErrorMap(NamedTuple):
     held_out: HeldOut  # with variances that follow the map
 
 
-def points(unit: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "points d"]:
+def points(space: Space, unit: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "points d"]:
     """Where in the unit cube to learn the variance, given the runs."""
     rng = np.random.default_rng(2009)
     # Beta(0.8, 0.8) puts a few more points near the faces, where the variance rises.
-    everywhere = rng.beta(0.8, 0.8, (POINTS, unit.shape[1]))
+    everywhere = space.spread(rng.beta(0.8, 0.8, (POINTS, unit.shape[1])))
     # A dense part of the design may be too small for those to find.
     runs = unit[rng.choice(len(unit), POINTS)]
     spacing = KDTree(unit).query(runs, [3])[0]

@@ -83,7 +83,8 @@ def fit_layer(
     count = len(full.vectors) if separate else _component_count(training, options)
     options = options._replace(components=count) if separate else options
     is_mapped = len(theta) > exact_runs and options.networks and not options.preset
-    probes = error_map.points(training.unit) if is_mapped else space.to_unit(probes_of(space))
+    unit_probes = space.to_unit(probes_of(space))
+    probes = error_map.points(space, training.unit) if is_mapped else unit_probes
     offered = training.leading(count)
     if options.preset == "paper":
         left_out = len(theta) * training.eigenvalues[count:].sum()

@@ -112,15 +112,21 @@ def spread_runs(
     rows = np.random.default_rng(0).permutation(len(points))[
         : candidates or _CANDIDATES_PER_RUN * most
     ]
-    offered = points[rows]
-    kept = [0]
-    distance = np.full(len(rows), np.inf)
-    while len(kept) < most:
-        latest = cdist(offered[kept[-1:]], offered, "sqeuclidean")[0]
-        distance = np.minimum(distance, latest)
-        distance[kept[-1]] = -1.0
-        kept.append(int(distance.argmax()))
+    kept = farthest_points(points[rows], 1, most)
     return np.sort(rows[kept])
+
+
+def farthest_points(points: Float[np.ndarray, "n d"], first: int, total: int) -> list[int]:
+    """The `first` rows, and then each time the row farthest from those chosen, up to `total`."""
+    chosen = list(range(first))
+    distance = np.full(len(points), np.inf)
+    for index in range(total - 1):
+        latest = chosen[index]
+        distance = np.minimum(distance, cdist(points[[latest]], points, "sqeuclidean")[0])
+        distance[latest] = -1.0
+        if index + 1 >= first:
+            chosen.append(int(distance.argmax()))
+    return chosen
 
 
 def neighbourhoods(unit: Float[np.ndarray, "n d"], most: int) -> list[Int[np.ndarray, " _rows"]]:

@@ -85,11 +85,10 @@ def _quantities(visits: Sequence[Visit]) -> tuple[Float[np.ndarray, " m"], list[
     values = [np.zeros(0)]
     limits = []
     for space, theta in visits:
-        own = [
-            Limit({r.label(name): 1.0}, r.low, r.high, r.hint) for name, r in space.limits.items()
-        ]
-        values.append(space.limited(theta).ravel())
-        limits += own * (theta.size // len(own))
+        own = [Limit({r.label(name): 1.0}, r.low, r.high, r.hint) for name, r in space.conditions]
+        cut = [space.names.index(name) for name, _ in space.conditions[len(space.names) :]]
+        values.append(np.concatenate([space.limited(theta), theta[..., cut]], axis=-1).ravel())
+        limits += own * (theta.size // len(space.names))
     return np.concatenate(values), limits
 
 

@@ -112,14 +112,14 @@ class Prior:
         """The space's limits on the free parameters. Those on fixed ones alone are checked."""
         limits = []
         held = {}
-        for name, allowed in space.limits.items():
+        for name, allowed in space.conditions:
             terms = {other: factor for other, factor in allowed.plus if factor} | {name: 1.0}
             free = {other: factor for other, factor in terms.items() if other not in self.fixed}
             shift = sum(terms[other] * self.fixed[other] for other in terms.keys() - free.keys())
             if free:
                 limits.append(Limit(free, allowed.low - shift, allowed.high - shift, allowed.hint))
             else:
-                held[name] = allowed
+                held.setdefault(name, allowed)
         if held:
             Space(held).stack({name: self.fixed[name] for name in held})
         return limits

@@ -66,9 +66,7 @@ def _entry(value: Any) -> str:
 
 def ranges_table(space: Space) -> Table:
     """The range of each parameter, with a column of units if any has one."""
-    rows = [
-        [r.label(name), f"{r.low:g}", f"{r.high:g}", r.unit] for name, r in space.limits.items()
-    ]
+    rows = [[r.label(name), f"{r.low:g}", f"{r.high:g}", r.unit] for name, r in space.conditions]
     width = 4 if any(limits.unit for limits in space.ranges) else 3
     return Table(["Parameter", "From", "To", "Unit"][:width], [row[:width] for row in rows])
 

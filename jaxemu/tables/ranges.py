@@ -22,7 +22,13 @@ from typing import Any, NamedTuple
 from jaxemu.core.space import Range, Space
 from jaxemu.tables.read import Table, listing
 
-_OPTIONS = {"transform": (str, int, float), "plus": (dict,), "unit": (str,), "hint": (str,)}
+_OPTIONS = {
+    "transform": (str, int, float),
+    "plus": (dict,),
+    "alone": (list,),
+    "unit": (str,),
+    "hint": (str,),
+}
 
 
 class Ranges(NamedTuple):

@@ -23,7 +23,7 @@ LIMITS = {
     "Neff": (2.2, 4.5),
     "alphas": (-0.05, 0.05),
 }
-SPACE = jaxemu.Space(LIMITS)
+SPACE = jaxemu.Space(LIMITS | {"wa": jaxemu.Range(-4.3, -0.2, plus={"w0": 1}, alone=LIMITS["wa"])})
 K = np.geomspace(0.025, 8, 12)
 Z = np.array([0, 0.2, 1])
 

@@ -133,3 +133,45 @@ def test_only_another_spelling_of_the_same_name_is_suggested(given, known, meant
     with pytest.raises(ValueError, match=f"The parameters are {known}") as error:
         Space({known: (0, 1)}).stack({given: 0.5})
     assert ("Did you mean" in str(error.value)) == meant
+
+
+# Goku's dark energy: a box, less the triangle where w_0 + w_a > -0.2
+CUT = Space(
+    {"w_0": (-1.3, 0.25), "w_a": Range(-4.3, -0.2, 0.25, plus={"w_0": 1}, alone=(-3.0, 0.5))}
+)
+
+
+def test_a_box_with_a_corner_cut_off_has_both_limits():
+    points = np.random.default_rng(0).uniform([-1.5, -5], [0.5, 2], (4000, 2))
+    w_0, w_a = points.T
+    inside = (abs(w_0 + 0.525) <= 0.775) & (abs(w_a + 1.25) <= 1.75) & (w_0 + w_a <= -0.2)
+    np.testing.assert_array_equal(CUT.contains(points), inside)
+    np.testing.assert_array_equal(np.isfinite(jax.jit(CUT.guard)(points)), inside)
+    np.testing.assert_allclose(CUT.bounds, [[-1.3, 0.25], [-3, 0.5]])
+    with pytest.raises(ValueError, match=r"^w_a = 0.8 .*\[-3, 0.5\]"):
+        CUT.stack({"w_0": -1.2, "w_a": 0.8})
+    with pytest.raises(ValueError, match=r"^w_0 \+ w_a = 0.3 "):
+        CUT.stack({"w_0": 0.0, "w_a": 0.3})
+
+
+def test_a_cut_box_is_sampled_evenly():
+    area = 1.55 * 3.5 - 0.95**2 / 2
+    assert CUT.log_prior([-1.0, 0.0]) == pytest.approx(-np.log(area), abs=1e-5)
+    points = CUT.sample(20_000)
+    assert CUT.contains(points).all()
+    assert (points[:, 1] < -1).mean() == pytest.approx(1.55 * 2 / area, abs=0.01)
+
+
+def test_the_cube_is_spread_over_a_cut_box():
+    unit = np.random.default_rng(0).random((500, 2))
+    assert CUT.contains(np.r_[CUT.from_unit(unit), CUT.corners()]).all()
+    spread = CUT.spread(unit)
+    np.testing.assert_allclose(CUT.to_unit(CUT.from_unit(spread)), spread, atol=1e-12)
+    assert len(np.unique(CUT.from_unit(spread)[:, 1])) == 500  # none is piled up on an edge
+
+
+def test_limits_that_leave_no_room_are_refused():
+    with pytest.raises(ValueError, match="Narrow that range"):
+        Space({"a": (0, 5), "b": Range(0, 1, plus={"a": 1}, alone=(-1, 1))})
+    with pytest.raises(ValueError, match="has `plus`"):
+        Range(0, 1, alone=(0, 1))
