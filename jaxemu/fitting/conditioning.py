@@ -76,7 +76,7 @@ def conditioned(
     alone = alone._replace(held_out=estimate.honestly_held_out(training, alone.held_out))
     if ensemble is None:
         return alone
-    blended, shares = zip(
+    blended, shares, spared = zip(
         *(
             _blended(
                 solved,
@@ -91,7 +91,10 @@ def conditioned(
     )
     both = _joined(estimate, x[centres], blended)
     errors = [np.sqrt(errors_of_runs(training, own.held_out)).mean() for own in (alone, both)]
-    if errors[1] > (1 - NETWORK_PRICE - len(x) ** -0.5) * errors[0]:
+    # The held-out errors are those of the checks, and the members do better.
+    less, whole = np.sum(spared, axis=0)
+    by_members = errors[1] * np.sqrt(1 - less / (whole + TINY))
+    if by_members > (1 - NETWORK_PRICE - len(x) ** -0.5) * errors[0]:
         return alone
     network = ensemble.members.then(np.diag(np.concatenate(shares)))
     return both._replace(process=dataclasses.replace(both.process, network=network))
@@ -116,9 +119,10 @@ def _blended(
     alone: Float[np.ndarray, "ways n c"],
     ensemble: Ensemble,
     importance: Float[np.ndarray, "n c"],
-) -> tuple[Solution, Float[np.ndarray, " c"]]:
+) -> tuple[Solution, Float[np.ndarray, " c"], tuple[float, float]]:
     """The solution for w - lambda g, and lambda.
 
+    Last come the part of the held-out squared error that the members would not make, and its whole.
     `values` holds w and then the `_outputs`. `alone` is w as the processes predict it, held out.
     """
     runs, count = importance.shape
@@ -143,7 +147,10 @@ def _blended(
 
     held_out = solved.held_out._replace(mean=alone + share * stand_in)
     alpha = combined(solved.alpha)
-    return Solution(alpha, combined(solved.coefficients), held_out, solved.variance), share
+    result = Solution(alpha, combined(solved.coefficients), held_out, solved.variance)
+    less = ((1 - MEMBERS_ERROR) * share**2 * of_checks).sum()
+    whole = (importance * (error - share * stand_in) ** 2).sum()
+    return result, share, (min(less, (1 - MEMBERS_ERROR) * whole), whole)
 
 
 def _joined(estimate: Estimate, centres: np.ndarray, groups: Sequence[Solution]) -> Conditioning:
