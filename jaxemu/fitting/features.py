@@ -8,7 +8,7 @@ Features that are known beforehand are also turned into a network, so that a mod
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,8 +34,11 @@ FEWEST_RUNS = 80
 RUNS_PER_PARAMETER = 10  # the fewest
 LEARNING_RUNS = 512  # the most
 RUNS_PER_UNIT = 64  # of the hidden layer, which has 2 to 8 units
-COMPONENTS = 4  # the leading ones, from which the features are learned
-STEPS = 300
+COMPONENTS = 4  # the most from which the features are learned
+# Each of those counts equally, so past the second, none is used once this much variance is held.
+ENOUGH_VARIANCE = 0.98
+STARTS = 3  # each is followed briefly, and then only the best
+STEPS = (40, 260)
 WEIGHT_PRIOR = 1.0  # the standard deviation of each of the network's numbers
 FOLDS = (3, 6)  # the features are learned again without each of three folds out of six
 
@@ -51,6 +54,7 @@ class Learned(NamedTuple):
 
     inputs: InputMap
     logs: Float[np.ndarray, " p"]
+    start: Sequence[int]  # the seed of the start that won
 
     def errors(self, training: Training) -> Float[np.ndarray, " n"]:
         """Each run's held-out squared error in the leading components."""
@@ -69,30 +73,41 @@ def has_enough_runs(training: Training) -> bool:
     return runs >= fewest and parameters > 1 and not training.is_grid
 
 
-def learned(training: Training, plain: InputMap, seed: int, runs: int | None = None) -> Learned:
-    """Add features to the `plain` inputs. The network is sized for `runs`, or for all."""
-    runs = runs or len(training.unit)
-    training = training.rows(spread_runs(training.unit, LEARNING_RUNS)).leading(COMPONENTS)
+def learned(training: Training, plain: InputMap, seed: int) -> Learned:
+    """Add features to the `plain` inputs."""
+    return _from_starts(training, plain, [(seed, i) for i in range(STARTS)], len(training.unit))
+
+
+def _from_starts(
+    training: Training, plain: InputMap, seeds: Sequence[Sequence[int]], runs: int
+) -> Learned:
+    """The best features from these random starts, with a network that is sized for `runs`."""
+    held = np.cumsum(training.eigenvalues) / training.eigenvalues.sum()
+    count = int(np.clip(1 + np.searchsorted(held, ENOUGH_VARIANCE), 2, COMPONENTS))
+    training = training.rows(spread_runs(training.unit, LEARNING_RUNS)).leading(count)
     parameters = training.unit.shape[1]
     widths = [parameters, int(np.clip(runs // RUNS_PER_UNIT, 2, 8)), 2 if runs < 256 else 3]
-    network = Network.random(widths, np.random.default_rng(seed))
-    network = network.then(0.1 * np.eye(widths[-1]))
     # The search starts from the directions in which a plane through the runs rises fastest.
     slopes = np.linalg.lstsq(training.unit - training.unit.mean(0), training.scores)[0]
     axes = np.linalg.svd(slopes)[0] @ np.eye(parameters, widths[-1])
-    network = dataclasses.replace(network, linear=axes)
+    logs = evidence.prior(plain.coordinates + widths[-1])[0]
+
+    def start(seed: Sequence[int]) -> tuple[np.ndarray, Network]:
+        network = Network.random(widths, np.random.default_rng(seed)).then(0.1 * np.eye(widths[-1]))
+        return logs, dataclasses.replace(network, linear=axes)
 
     (group,) = evidence.make_groups(training, [slice(0, len(training.eigenvalues))], KERNEL, plain)
-    logs = evidence.prior(plain.coordinates + widths[-1])[0]
-    start, unravel = ravel_pytree((logs, network))
-    on_device = jax.device_put((group, (logs, network)))
+    on_device = jax.device_put((group, start(seeds[0])))
 
-    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        return jax.device_get(_potential(point, *on_device))
+    def descended(point: Any, steps: int) -> tuple[np.ndarray, float]:
+        return minimise(lambda at: jax.device_get(_potential(at, *on_device)), point, steps, 0.02)
 
-    mode, _ = minimise(objective, np.asarray(start), STEPS, tolerance=0.02)
-    logs, network = jax.device_get(unravel(jnp.asarray(mode)))
-    return Learned(dataclasses.replace(plain, features=network), logs)
+    brief, rest = STEPS
+    trials = [descended(ravel_pytree(start(seed))[0], brief) for seed in seeds]
+    best = int(np.argmin([value for _, value in trials]))
+    mode, _ = descended(trials[best][0], rest)
+    logs, network = jax.device_get(ravel_pytree(on_device[1])[1](jnp.asarray(mode)))
+    return Learned(dataclasses.replace(plain, features=network), logs, seeds[best])
 
 
 @jax.jit
@@ -141,6 +156,6 @@ def inflation(training: Training, found: Learned, plain: InputMap, seed: int) ->
     true = 0.0
     for fold in range(tried):
         others = training.rows(np.flatnonzero(folds != fold))
-        again = learned(others, plain, seed, len(folds))
+        again = _from_starts(others, plain, [found.start], len(folds))
         true += np.sqrt(again.errors(training)[folds == fold]).sum()
     return max(1.0, true / (apparent + TINY)) ** 2

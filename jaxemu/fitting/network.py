@@ -5,6 +5,7 @@ it can learn what the processes miss. Further networks are each trained
 without one fold of the runs, and their errors say how far to trust it (`conditioning`).
 """
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -81,7 +82,8 @@ def ensemble(estimate: Estimate, training: Training, seed: int, show: bool) -> E
     steps = int(np.clip(STEPS_PER_RUN * len(x), *STEPS))
     count = FOLDS + MEMBERS  # a fold past the last holds no runs
     networks = []
-    with progress("Training networks", count, show) as advance, ThreadPoolExecutor() as pool:
+    pool = ThreadPoolExecutor(os.cpu_count())  # each thread holds a copy of the runs
+    with progress("Training networks", count, show) as advance, pool:
         for network in pool.map(without, range(count), [steps] * count):
             networks.append(network)
             advance(1)
