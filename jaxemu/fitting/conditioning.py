@@ -20,7 +20,7 @@ from jaxemu.gp.hold_outs import HeldOut, spread_runs
 from jaxemu.gp.process import GaussianProcess, spans
 from jaxemu.gp.solver import CENTRES, Regression, Solution, solution
 
-# A network must remove this fraction of a held-out run's mean error, and 1 / sqrt(runs) more, which
+# A network must remove this fraction of a held-out run's typical error, and 1 / sqrt(runs) more, which
 # is about what chance can give.
 NETWORK_PRICE = 0.02
 # The members have a fifth more runs than a check, and are averaged. If errors fall as 1 / runs,
@@ -90,7 +90,7 @@ def conditioned(
         strict=True,
     )
     both = _joined(estimate, x[centres], blended)
-    errors = [np.sqrt(errors_of_runs(training, own.held_out)).mean() for own in (alone, both)]
+    errors = [_typical(errors_of_runs(training, own.held_out)) for own in (alone, both)]
     # The held-out errors are those of the checks, and the members do better.
     less, whole = np.sum(spared, axis=0)
     by_members = errors[1] * np.sqrt(1 - less / (whole + TINY))
@@ -98,6 +98,11 @@ def conditioned(
         return alone
     network = ensemble.members.then(np.diag(np.concatenate(shares)))
     return both._replace(process=dataclasses.replace(both.process, network=network))
+
+
+def _typical(squares: Float[np.ndarray, " n"]) -> float:
+    """The runs' typical error: a mean of the errors' roots, which a few runs cannot decide."""
+    return float(np.mean(squares**0.25) ** 2)
 
 
 def _outputs(ensemble: Ensemble, x: np.ndarray, span: slice) -> list[Float[np.ndarray, "n c"]]:
