@@ -78,7 +78,7 @@ def compiling(quickly):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """The tests that a plain run leaves out have the users' compiler, for their fixtures too."""
-    with compiling(quickly=not any(map(item.get_closest_marker, ["slow", *SWITCHES]))):
+    with compiling(quickly=not any(map(item.get_closest_marker, ["slow", "thorough", *SWITCHES]))):
         return (yield)
 
 

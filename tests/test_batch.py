@@ -70,6 +70,7 @@ def test_a_bad_row_is_refused_before_any_work(toy_emulator, toy):
         batch.predict(toy_emulator, toy.tests, out=np.empty((200, 30)))
 
 
+@pytest.mark.thorough
 def test_several_devices_share_rows_and_chains(toy_emulator, tmp_path):
     toy_emulator.save(tmp_path / "model.npz")
     assert finish(start(SHARDED + OWN_MESH + CHAINS, 4, tmp_path / "model.npz")) == [0]

@@ -192,6 +192,7 @@ def test_the_report(model, rows, expected, tmp_path):
     assert all(name in (tmp_path / "report.html").read_text() for name in model.space.names)
 
 
+@pytest.mark.thorough
 def test_as_a_baseline_it_keeps_its_error(model, rows, expected):
     theta = model.space.sample(16, seed=3)
     y = 1.5 * np.asarray(model(theta), float)

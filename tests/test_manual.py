@@ -41,6 +41,7 @@ def notebooks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [*notebooks()])
+@pytest.mark.thorough
 def test_notebooks_are_stored_without_output_and_run(path, tmp_path, monkeypatch):
     monkeypatch.setenv("CI", "true")  # notebooks then shorten their chains
     notebook = nbformat.read(path, as_version=4)

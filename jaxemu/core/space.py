@@ -132,7 +132,7 @@ def _check_room(name: str, limits: Range, others: Mapping[str, Range]) -> None:
     if low + most > limits.high or high + least < limits.low:
         raise ValueError(
             f"Parameter {name}: at an end of the range of {', '.join(dict(limits.plus))}, no value "
-            f"in [{low:g}, {high:g}] keeps {limits.label(name)} within its limits. Narrow that range."
+            f"in [{low:g}, {high:g}] keeps {limits.label(name)} in its limits. Narrow that range."
         )
 
 
@@ -307,7 +307,9 @@ class Space:
         if xp is np:  # rounding must not carry a design's edge past its limit
             limited = np.where(abs(cube - 0.5) <= 0.5, limited.clip(*geometry[:2]), limited)
         theta = self._shifted(limited, -1)
-        return xp.clip(theta, *(_constant(x, theta) for x in self._alone)) if self._is_cut else theta
+        return (
+            xp.clip(theta, *(_constant(x, theta) for x in self._alone)) if self._is_cut else theta
+        )
 
     def spread(self, unit: Float[np.ndarray, "*batch d"]) -> Float[np.ndarray, "*batch d"]:
         """Points of the cube, squeezed out of any corner that `alone` cuts off, as a design is."""

@@ -20,8 +20,8 @@ from jaxemu.gp.hold_outs import HeldOut, spread_runs
 from jaxemu.gp.process import GaussianProcess, spans
 from jaxemu.gp.solver import CENTRES, Regression, Solution, solution
 
-# A network must remove this fraction of a held-out run's typical error, and 1 / sqrt(runs) more, which
-# is about what chance can give.
+# A network must remove this fraction of a held-out run's typical error, and 1 / sqrt(runs) more,
+# which is about what chance can give.
 NETWORK_PRICE = 0.02
 # The members have a fifth more runs than a check, and are averaged. If errors fall as 1 / runs,
 # and averaging removes a seventh of their square, this much of a check's squared error is left.

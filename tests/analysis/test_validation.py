@@ -61,6 +61,7 @@ def test_known_noise_of_each_test_run_widens_that_runs_error_bars(emulator):
     np.testing.assert_allclose(noisy.misses, expected, rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_folds_never_see_the_runs_that_they_predict(emulator):
     folded, left_out = analysis.k_fold(emulator, 4), analysis.leave_one_out(emulator)
     fresh = analysis.on_test_set(emulator, TEST, simulate(TEST))
@@ -77,6 +78,7 @@ def test_training_runs_are_no_test(emulator):
     assert found.rms == pytest.approx(analysis.on_test_set(emulator, TEST, simulate(TEST)).rms)
 
 
+@pytest.mark.thorough
 def test_a_held_out_run_is_held_out_of_the_cheap_runs_too():
     def cheap(theta):
         return simulate(theta) ** (2 + np.sin(9 * theta[:, 1:]))
@@ -99,6 +101,7 @@ def test_a_held_out_run_is_held_out_of_the_cheap_runs_too():
 
 
 @pytest.mark.reference
+@pytest.mark.thorough
 def test_two_fidelities_of_goku_are_validated_as_by_fits_without_the_point(reference):
     data = np.load(reference / "goku/goku.npz")
     space = jaxemu.Space(dict(zip(data["names"], data["bounds"], strict=True)))
@@ -137,6 +140,7 @@ def test_clean_runs_raise_no_suspicion(emulator):
     assert not len(analysis.suspect_runs(emulator))
 
 
+@pytest.mark.thorough
 def test_a_sound_corner_of_the_coyote_design_raises_no_suspicion():
     assert not len(analysis.suspect_runs(jaxemu.load("coyote").emulator))
 

@@ -376,7 +376,7 @@ def test_a_covariance_from_files_of_realizations(model, tmp_path):
     assert "better than one pooled matrix" in verdict
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_five_commands_build_a_camb_emulator(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fixed = {"omega_m": 0.14, "omega_b": 0.022, "h": 0.7}
@@ -402,6 +402,7 @@ def test_the_five_commands_build_a_camb_emulator(tmp_path, monkeypatch):
 
 
 @pytest.mark.reference
+@pytest.mark.thorough
 def test_the_published_mfbox_file_fits_as_it_is(reference, tmp_path):
     names = {
         "omega0": "Omega_m",

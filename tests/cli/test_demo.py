@@ -1,10 +1,13 @@
 import json
 
+import pytest
+
 import jaxemu
 from jaxemu.cli import main
 from jaxemu.cosmo import coyote
 
 
+@pytest.mark.thorough
 def test_the_demo_writes_to_a_new_folder_and_info_describes_its_model(
     tmp_path, monkeypatch, capsys
 ):

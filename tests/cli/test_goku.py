@@ -59,7 +59,7 @@ def commands_of_the_recipe():
     return [line.split() for line in printed.stdout.splitlines()]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_goku_goes_from_its_tables_to_a_validated_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     publish(SPACE.sample(60), high=slice(16))

@@ -107,6 +107,7 @@ def likelihood_of(function, emu):
     return Likelihood(function, emu(POINT), np.eye(30))
 
 
+@pytest.mark.thorough
 def test_the_chain_of_a_wrapped_emulator_has_the_width_of_the_direct_one(emu):
     exact = emu.predict(POINT)
     noise = np.diag(np.ravel(exact.std).astype(float) ** 2)
@@ -138,6 +139,7 @@ def test_limits_are_found_through_renaming_scaling_and_sums(emu):
         likelihood({"A": 300.0, "u": 0.0, "v": 0.0})
 
 
+@pytest.mark.thorough
 def test_a_curved_edge_cuts_the_prior_which_stays_normalised(emu):
     likelihood = likelihood_of(lambda params: emu(POINT | {"a": params["x"] ** 2}), emu)
     with pytest.raises(ValueError, match=r"6\d% of it has a outside \[0.5, 2\]"):

@@ -11,7 +11,7 @@ K, Z, TRAINING, TESTS = coyote.spectra()
 FEW = (..., slice(None, None, 5), slice(None, None, 4))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_physics_baseline_gives_ten_times_the_papers_accuracy_in_any_order_of_k_and_z():
     k, z, power = K[::4][::-1], Z[::5][::-1], TRAINING[FEW][:, ::-1, ::-1]
     pk = cosmo.fit_power(coyote.SPACE, coyote.DESIGN, k, z, power, {"h": "cmb"}, method="map")
@@ -46,6 +46,7 @@ def test_bad_input_is_refused_with_the_cause(change, message):
 
 
 @pytest.mark.reference
+@pytest.mark.thorough
 def test_measured_spectra_in_other_names_and_units(reference, assert_error_bars_hold):
     data = np.load(reference / "mfbox/mfbox.npz")
     names = dict(

@@ -83,6 +83,7 @@ def test_multiplicative_bias_scales_each_pair(shear, m):
     np.testing.assert_allclose(biased, factors * shear.c_ell(PARAMS, ELL), rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_the_error_modes_are_the_spectrums_projected(shear, oracle, by_ccl):
     keep = [3, 50, 60, 107]
     model = shear.data_vector(EDGES, keep, nuisance=["A_IA", "delta_z"])

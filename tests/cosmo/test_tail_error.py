@@ -44,6 +44,7 @@ def test_the_bars_cover_camb_in_every_tail(camb):
     assert_covers(factor.predict(HEATED, K, Z), feedback / gravity["power"], beyond(camb, K, Z))
 
 
+@pytest.mark.thorough
 def test_a_users_narrow_model_with_feedback_is_covered_in_its_own_units(camb):
     theta, tests = np.split(camb.space.sample(60), [40])
     k, z = np.geomspace(0.05, 0.5, 16), [0.5, 1.0]

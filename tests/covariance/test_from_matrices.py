@@ -25,6 +25,7 @@ def test_new_points_are_predicted_and_leave_one_out_says_so(from_matrices, toy):
     assert scores["kl_median"] < held_out["kl_median"] < 0.01 * held_out["mean_matrix_kl_median"]
 
 
+@pytest.mark.thorough
 def test_a_tiny_multiple_of_the_identity_keeps_its_determinant_in_float32(toy):
     matrices = 1e-20 * toy.theta[:, 0, None, None] * np.eye(100)
     model = fit_quickly(toy.space, toy.theta, matrices)
@@ -88,6 +89,7 @@ def test_shear_covariances_from_32_matrices(shear, shear_model, wide):
 
 
 @pytest.mark.reference
+@pytest.mark.thorough
 def test_the_units_of_each_bin_do_not_matter(shear, shear_model):
     units = 10 ** np.random.default_rng(0).uniform(-6, 6, 20)
     scale = np.outer(units, units)
@@ -106,6 +108,7 @@ def test_the_papers_method_is_as_rough_as_an_independent_trial_of_it(shear):
 
 
 @pytest.mark.reference
+@pytest.mark.thorough
 def test_des_covariances_stay_positive_definite_and_beat_the_mean_matrix(reference):
     data = np.load(reference / "des_covariances" / "des_covariances.npz")
     space = jaxemu.Space(dict.fromkeys(data["names"].tolist(), (0, 1)))

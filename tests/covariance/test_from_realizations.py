@@ -236,7 +236,7 @@ def test_the_samplers_likelihood_is_scipys_for_the_matrices_that_it_predicts(toy
     assert found - at_zero == pytest.approx(scipys(amplitudes) - scipys(0 * amplitudes), rel=5e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_joint_hmc_converges_and_is_nearly_as_good_as_the_regression(toy, from_mocks, tmp_path):
     fit(toy.space, toy.theta, toy.mocks(toy.matrices, 30), mean=0, method="hmc").save(
         tmp_path / "m.npz"

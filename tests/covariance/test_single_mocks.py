@@ -95,7 +95,7 @@ def test_the_mean_is_far_within_the_scatter_and_is_saved(fitted, tmp_path):
     np.testing.assert_array_equal(jaxemu.load(tmp_path / "mean.npz")(TEST), fitted.model.mean(TEST))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_mean_knows_its_own_error_on_average_over_suites():
     noises = normal(4, 180, 1, 8)
     missed, claimed = np.mean([errors_of_mean(fit(simulate(THETA, z)).mean) for z in noises], 0)

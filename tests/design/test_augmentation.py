@@ -37,12 +37,13 @@ def emulators():
     return [fit(design.generate(SPACE, 37, seed)) for seed in SEEDS]
 
 
+@pytest.mark.thorough
 def test_the_default_design_beats_a_random_hypercube(emulators, mean_error):
     random = (design.generate(SPACE, 37, seed, criterion=None) for seed in SEEDS)
     assert mean_error(emulators) < mean_error(map(fit, random))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_ten_proposed_runs_beat_ten_random_ones(emulators, mean_error):
     proposed = (np.vstack([e.theta, design.augment(e, 10)]) for e in emulators)
     random = (np.vstack([e.theta, SPACE.sample(10, seed)]) for seed, e in enumerate(emulators))

@@ -97,6 +97,7 @@ def test_the_error_bars_cover_and_the_verdict_is_not_flattering(theta):
     assert float(stated.answer.split("%")[0]) > 100 * true.rms / 2
 
 
+@pytest.mark.thorough
 def test_a_dense_design_leaves_no_bias(x64):
     def simulate(unit):
         return np.sin(6 * unit[:, 0]) * np.cos(4 * unit[:, 1]) + unit[:, 0] ** 2

@@ -48,7 +48,7 @@ def test_a_baseline_on_other_points_needs_a_coordinate_that_overlaps(boxes):
         fit(FEW, truth(FEW), x=X + 2, baseline=boxes[0])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_correction_may_be_a_curved_function_of_the_baseline():
     def cheap(theta):
         return np.sin(9 * theta[..., :1] + 5 * theta[..., 1:] ** 2)

@@ -42,6 +42,7 @@ def test_ctrl_c_during_sampling_stops_the_chains_and_changes_nothing(toy, monkey
     assert y.flags.writeable and (y == toy.run(toy.theta)).all()
 
 
+@pytest.mark.thorough
 def test_the_papers_recipe_meets_the_papers_accuracy():
     _, _, training, tests = coyote.spectra()
     emulator = jaxemu.fit(coyote.SPACE, coyote.DESIGN, training, "log", preset="paper")
@@ -115,6 +116,7 @@ def test_scatter_is_found_from_replicates_and_is_in_the_error(toy):
     assert 0.05 < np.median(emulator.predict(toy.tests).std) < 0.2
 
 
+@pytest.mark.thorough
 def test_known_noise_keeps_poor_runs_from_spoiling_the_fit(toy):
     noise = np.where(np.arange(24) < 3, 0.2, 1e-3)
     y = (
@@ -135,7 +137,7 @@ def test_a_rough_kernel_follows_a_kink(toy):
     assert rms(emulator, toy.tests, 2 + abs(toy.tests[:, 1])) < 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_baseline_function_is_emulated_and_saved_with_the_model(toy, tmp_path):
     def cheap(theta):
         return np.exp(0.3 * np.sin(3 * theta[0] * theta[1])) * toy.run(theta)
@@ -153,6 +155,7 @@ def test_a_baseline_function_is_emulated_and_saved_with_the_model(toy, tmp_path)
     assert rms(jaxemu.refit(helped, np.arange(20)), toy.tests, truth) < 0.01
 
 
+@pytest.mark.thorough
 def test_an_emulator_of_cheap_runs_serves_as_a_baseline(toy, toy_emulator):
     def dear(theta):
         return toy.run(theta) * theta[:, 0, None, None] ** 0.1
@@ -222,6 +225,7 @@ def test_the_default_on_the_coyote_design(reference, assert_error_bars_hold):
 
 
 @pytest.mark.reference
+@pytest.mark.thorough
 def test_the_default_on_measured_simulations(reference, assert_error_bars_hold):
     data = np.load(reference / "mfbox/mfbox.npz")
     space = jaxemu.Space(dict(zip(data["names"], data["bounds"], strict=True)))

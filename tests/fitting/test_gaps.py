@@ -51,6 +51,7 @@ def test_gaps_at_random_cost_little(complete):
     assert rms(gappy) < 1.5 * rms(complete)
 
 
+@pytest.mark.thorough
 def test_a_placeholder_with_a_large_noise_counts_for_nothing(complete):
     wrong = AT_RANDOM | (np.arange(40) == 7)[:, None]
     emulator = fit(np.where(wrong, 0, curve(THETA)), noise=np.where(wrong, 1e3, 1e-6))

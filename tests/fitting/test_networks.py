@@ -72,7 +72,7 @@ def test_the_fit_learns_the_combinations_that_matter():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_runs_beyond_the_centres_still_lower_the_error(
     monkeypatch, assert_error_bars_hold, tmp_path
 ):

@@ -190,7 +190,7 @@ def test_mock_data_hold_a_draw_of_the_discrepancy(posterior):
     np.testing.assert_allclose(white @ white.T / len(keys), np.eye(20), atol=0.08)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_wrong_simulator_is_forgiven_and_a_right_one_costs_little(posterior):
     # Without the term the posterior is Gaussian to high accuracy.
     plain = Posterior(Likelihood(decay, WRONG, NOISE), RANGES)
@@ -214,6 +214,7 @@ def test_a_wrong_simulator_is_forgiven_and_a_right_one_costs_little(posterior):
         assert np.ptp(right.interval(name)) / 2 < 1.5 * errors[name]
 
 
+@pytest.mark.thorough
 def test_the_chain_of_a_linear_model_equals_the_posterior_on_a_grid():
     """The sampler works in coordinates of its own, which must leave the posterior as it is."""
     data = RIGHT - decay(TRUTH, np) + 0.3 * MISSING_PHYSICS

@@ -80,7 +80,7 @@ def curved():
     return Posterior(Likelihood(model, data, covariance, domain=DOMAIN)), traces
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_one_call_and_the_numpyro_model_agree_with_importance_sampling(curved):
     posterior, _ = curved
     points = DOMAIN.sample(200_000)
@@ -103,6 +103,7 @@ def test_one_call_and_the_numpyro_model_agree_with_importance_sampling(curved):
 
 
 @pytest.mark.filterwarnings("ignore::jaxemu.inference.ConvergenceWarning")
+@pytest.mark.thorough
 def test_intervals_cover_the_truth_at_the_right_rate_without_recompiling(curved):
     posterior, traces = curved
     rng, ranks = np.random.default_rng(0), []
@@ -178,6 +179,7 @@ assert abs(chain["a"].std() / 1e-3 - 1) < 0.1
 """
 
 
+@pytest.mark.thorough
 def test_chains_run_at_once_on_two_devices_in_the_callers_precision():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], env=environment, check=True)

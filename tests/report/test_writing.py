@@ -59,6 +59,7 @@ def test_the_report_stands_alone_names_a_wrong_run_and_keeps_text_as_text(tmp_pa
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.thorough
 def test_right_error_bars_are_not_condemned_by_noisy_test_runs(tmp_path):
     def noisy(theta):
         scatter = np.random.default_rng(len(theta)).normal(size=(len(theta), 12))
