@@ -23,7 +23,7 @@ _MODULES = {
 
 
 def load(source: str | os.PathLike[str]) -> Any:
-    """A saved model of any kind, or a shipped one: "mira-titan", "mira-titan-cb", "coyote", "camb".
+    """A saved model of any kind, or a shipped one, such as "goku", "mira-titan" or "camb".
 
     A file that is missing, damaged, too large, too new or not a model raises ValueError.
     """

@@ -1,14 +1,20 @@
-"""Rebuild the shipped `mira-titan` and `mira-titan-cb` models: 296 CAMB runs, about 30 minutes."""
+"""Rebuild the shipped `mira-titan` and `mira-titan-cb` models: 296 CAMB runs, about 30 minutes.
+
+Then run scripts/build_simulator_errors.py.
+"""
 
 import dataclasses
 from importlib.metadata import version
 
+import camb_runs
+import jax
 import mira_titan_linear
 import mira_titan_tables as tables
 import numpy as np
 import shipping
 from mira_titan_linear import PARAMETERS, as_tabulated, formula
 from shipped_runs import RANDOM_TESTS, mira_titan_linear_runs, mira_titan_linear_tests
+from spectrum_parts import COLD_INPUTS, COLD_NODES, SIMPLE_RUNS, Family
 
 import jaxemu
 from jaxemu.cosmo import PowerSpectrum, fit_power
@@ -75,6 +81,20 @@ def linear_scores(pk, table, tests, rows):
     }
 
 
+def with_cold(total, cold):
+    """`total` with its cold matter, by the ratio of the two models' linear spectra."""
+    _, k, z, _ = tables.read()
+    family = Family(tables.SPACE, {}, k, z, total.k_range)
+    columns = family.fixed_axis(np.r_[k[0], COLD_NODES[1.2 * k[0] < COLD_NODES]])
+    theta = camb_runs.sobol_design(tables.SPACE, SIMPLE_RUNS, [])
+    values = family.named(theta)
+    with jax.enable_x64():
+        both = [pk.linear(theta, np.exp(columns.spline.nodes), z) for pk in (cold, total)]
+        ratio = np.log(both[0] / both[1]) - 2 * np.log1p(-values["f_nu"])[:, None, None]
+    emulator = family.cold_emulator({name: values[name] for name in COLD_INPUTS}, ratio)
+    return dataclasses.replace(total, cold_part=family.term("cold", [emulator], columns))
+
+
 def main():
     options = shipping.options(__doc__, keep="keep the shipped nonlinear spectra")
     runs = mira_titan_linear_runs(options.folder, options.workers)
@@ -87,6 +107,8 @@ def main():
         scores = {**pk.info["scores"], **linear_scores(pk, table, tests, RANDOM)}
         pk = shipping.with_record(pk, scores=scores)
         shipping.save(pk, options.out / f"{name}.npz", linear_scores(pk, table, tests, EDGES))
+    total, cold = (options.out / f"{name}.npz" for name, _ in MODELS.values())
+    with_cold(jaxemu.load(total), jaxemu.load(cold)).save(total)
 
 
 if __name__ == "__main__":

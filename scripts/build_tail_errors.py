@@ -1,6 +1,6 @@
 """Rebuild what sets the tails' error bars: python scripts/build_tail_errors.py RUNS_FOLDER
 
-The 20 CAMB runs take a few minutes. Run this again after scripts/build_tails.py.
+The 36 CAMB runs take about ten minutes. Run this again after scripts/build_tails.py.
 """
 
 import jax
@@ -8,8 +8,9 @@ import numpy as np
 import shipping
 from shipped_runs import TAIL_K, TAIL_Z, tail_runs
 
-from jaxemu.cosmo.power.tails import ERRORS_FILE, RESOLUTION, shipped_tails
-from jaxemu.cosmo.quantities import Quantities
+from jaxemu.cosmo.approximate import PIVOT
+from jaxemu.cosmo.power.tails import ERRORS_FILE, RESOLUTION, remoteness, shipped_tails
+from jaxemu.cosmo.quantities import with_defaults
 
 # Every wavenumber among the baryon wiggles, and fewer elsewhere.
 COLUMNS = np.flatnonzero((np.arange(len(TAIL_K)) % 3 == 0) | ((TAIL_K > 0.03) & (TAIL_K < 0.35)))
@@ -17,20 +18,25 @@ ROWS = np.flatnonzero((TAIL_Z % 0.5 == 0) | (TAIL_Z < 1))
 LAST_HALOFIT_Z = 5.0  # CAMB turns Halofit off soon after
 
 
-def named(runs, columns):
-    return Quantities(dict(zip(runs.names, columns, strict=True)))
+def for_each_run(function, runs):
+    """`function` of the quantities of each run."""
+
+    def one(row, sigma_8):
+        given = dict(zip(runs.names, row, strict=True))
+        given.pop("A_s", None)
+        return function(with_defaults(given | {"sigma_8": sigma_8}))
+
+    with jax.enable_x64():
+        return np.asarray(jax.jit(jax.vmap(one))(runs.theta, runs["sigma_8"]))
 
 
 def ln_guide(runs, nonlinear):
     """The guide on the runs' grid, up to a constant for each run."""
     end = np.log1p(TAIL_Z), np.log(TAIL_K)[None]
-    start = np.zeros(len(TAIL_Z)), np.zeros((1, len(TAIL_K)))
-
-    def one(row):
-        return shipped_tails().change(named(runs, row), nonlinear, start, end)
-
-    with jax.enable_x64():
-        return np.asarray(jax.jit(jax.vmap(one))(runs.theta))
+    # The running counts as it does in a model's tails: at high k only in the linear spectrum.
+    start = np.zeros(len(TAIL_Z)), np.full((1, len(TAIL_K)), np.log(PIVOT))
+    start = start[0], start[1] + 1e-6 * np.sign(end[1] - start[1])
+    return for_each_run(lambda values: shipped_tails().change(values, nonlinear, start, end), runs)
 
 
 def differences(runs):
@@ -67,7 +73,7 @@ def main():
         ERRORS_FILE,
         time=np.log1p(TAIL_Z[ROWS]),
         ln_k=np.log(TAIL_K[COLUMNS]),
-        w_early=np.concatenate([named(runs, runs.theta.T)["w_early"] for runs in campaigns]),
+        is_remote=np.concatenate([for_each_run(remoteness, runs) > 0 for runs in campaigns]),
         **tables,
     )
     print(ERRORS_FILE.name, f"{ERRORS_FILE.stat().st_size / 1e6:.2f} MB")

@@ -3,6 +3,7 @@
 import dataclasses
 
 import camb_runs
+import goku_runs
 import mira_titan_tables as tables
 import numpy as np
 import shipping
@@ -24,7 +25,7 @@ RANDOM_TESTS = 20
 TAIL_K = np.geomspace(5e-5, 100, 190)
 # With feedback HMcode overflows by z = 1000.
 TAIL_Z = np.r_[np.arange(0, 4, 0.25), 4, 4.5, 5, 6, 7, 8, 10, 12, 15, 20, 30, 50, 100, 200, 500]
-TAIL_RUNS = {"camb": 12, "mira-titan": 8}
+TAIL_RUNS = {"core": 12, "mira-titan": 8, "camb": 8, "goku": 8}
 
 # The CMB temperature that published values of A_s assume, and sampling that resolves the wiggles.
 simulator.RECIPES["linear"] = dataclasses.replace(simulator.RECIPES["halofit"], T_cmb=T_CMB)
@@ -52,17 +53,11 @@ def coyote_edge_runs(folder, workers=1):
     return checked_run(function, coyote.SPACE, theta, folder / "coyote-edges", workers)
 
 
-def _recast(transfer, **settings):
-    """The same solution of the Boltzmann equations, read out with other settings."""
-    changed = dataclasses.replace(transfer.simulator, **settings)
-    return dataclasses.replace(transfer, simulator=changed)
-
-
 def _linear_spectra(params):
     _, k, z, _ = tables.read()
     transfer = CambSimulator(k, z, "linear").transfer(params)
     total = transfer.spectra(params["n_s"], params["sigma_8"])
-    cold = _recast(transfer, matter="cold").spectra(params["n_s"], params["sigma_8"])
+    cold = camb_runs.recast(transfer, matter="cold").spectra(params["n_s"], params["sigma_8"])
     return {"tot": total["linear"], "cb": cold["linear"], "A_s": total["A_s"]}
 
 
@@ -106,26 +101,34 @@ def mira_titan_linear_tests(folder, workers=1):
 
 def _wide_spectra(params):
     transfer = CambSimulator(TAIL_K, TAIL_Z, "hmcode").transfer(params)
-    primordial = params["n_s"], params["sigma_8"]
-    total = transfer.spectra(*primordial)
-    cold = _recast(transfer, matter="cold").spectra(*primordial)
+    primordial = {
+        name: params[name] for name in ("n_s", "sigma_8", "A_s", "alpha_s") if name in params
+    }
+    total = transfer.spectra(**primordial)
+    cold = camb_runs.recast(transfer, matter="cold").spectra(**primordial)
     return {
+        "sigma_8": total["sigma_8"],
         "linear": total["linear"],
         "hmcode": total["power"],
         "cold_linear": cold["linear"],
         "cold_hmcode": cold["power"],
-        "halofit": _recast(transfer, recipe="halofit").spectra(*primordial)["power"],
-        "feedback": transfer.spectra(*primordial, log10_T_agn=params["log10_T_agn"])["power"],
+        "halofit": camb_runs.recast(transfer, recipe="halofit").spectra(**primordial)["power"],
+        "feedback": transfer.spectra(**primordial, log10_T_agn=params["log10_T_agn"])["power"],
     }
 
 
 def tail_runs(folder, workers=1):
-    """Spectra far beyond any model's k and z, over the domains of `camb` and `mira-titan`."""
+    """Spectra far beyond any model's k and z, over the domains of the shipped models."""
     heating = {"log10_T_agn": camb_runs.SPACE.limits["log10_T_agn"]}
-    spaces = {"camb": camb_runs.SPACE, "mira-titan": Space(tables.SPACE.limits | heating)}
+    spaces = {
+        "core": camb_runs.CORE,
+        "mira-titan": Space(tables.SPACE.limits | heating),
+        "camb": camb_runs.SPACE,
+        "goku": goku_runs.SPACE,
+    }
     results = []
     for name, space in spaces.items():
         unit = qmc.LatinHypercube(len(space.names), seed=0).random(TAIL_RUNS[name])
-        theta = space.from_unit(camb_runs.toward_edges(unit))
+        theta = space.from_unit(space.spread(camb_runs.toward_edges(unit)))
         results.append(checked_run(_wide_spectra, space, theta, folder / f"tails-{name}", workers))
     return results

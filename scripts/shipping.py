@@ -17,21 +17,25 @@ from jaxemu.cosmo.quantities import DEFAULTS, NEUTRINO_EV_PER_OMEGA
 from jaxemu.loading import SHIPPED
 
 TAIL_MODES = 12
+LARGEST_KEPT_DESIGN = 600
 PLANCK = {"omega_m": 0.143, "omega_b": 0.0224, "sigma_8": 0.8, "h": 0.674, "n_s": 0.965}
 MINIMAL_OMEGA_NU = 0.06 / NEUTRINO_EV_PER_OMEGA
 DEFAULT_TESTS = 6
 CORNER_TESTS = 12
 CAMB_CREDIT = "CAMB: Lewis, Challinor & Lasenby (2000), ApJ 538, 473"
+HMCODE_CREDIT = "HMcode-2020: Mead, Brieden, Troester & Heymans (2021), MNRAS 502, 1401"
 
 
-def options(description, keep=None):
-    """The command line. `keep` says what --keep spares, in a script that has it."""
+def options(description, keep=None, clone=None):
+    """The command line. `keep` and `clone` describe those options, in a script that has them."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="where the CAMB runs are kept between calls")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=SHIPPED, help="the folder to write to")
     if keep:
         parser.add_argument("--keep", action="store_true", help=keep)
+    if clone:
+        parser.add_argument("--clone", type=Path, required=True, help=clone)
     return parser.parse_args()
 
 
@@ -55,6 +59,7 @@ def summary(mean, std, truth):
     """Relative errors, and how often the error bars hold."""
     error, std = np.asarray(mean) / truth - 1, np.asarray(std) / truth
     return {
+        "mean_absolute": abs(error).mean(),
         "rms": np.sqrt(np.mean(error**2)),
         "p99": np.percentile(abs(error), 99),
         "worst": abs(error).max(),
@@ -103,7 +108,9 @@ def compact(emulator, keep_runs=False):
         for layer in emulator.layers
     )
     if not keep_runs:
-        return dataclasses.replace(emulator, layers=layers, runs=None)
+        layers = tuple(dataclasses.replace(own, held_out=None, design=None) for own in layers)
+        theta = emulator.theta[:0] if len(emulator.theta) > LARGEST_KEPT_DESIGN else emulator.theta
+        return dataclasses.replace(emulator, layers=layers, runs=None, theta=theta)
     vectors = tuple(map(rounded, emulator.runs.baseline_vectors))
     runs = dataclasses.replace(emulator.runs, y=np.float32(emulator.y), baseline_vectors=vectors)
     return dataclasses.replace(emulator, layers=layers, runs=runs)
@@ -113,8 +120,12 @@ def save(pk, path, edge_scores):
     """Write the model with its scores at `defaults_and_corners`, which count for the worst A_s."""
     worst = max(pk.info["scores"]["A_s_worst"], edge_scores["A_s_worst"])
     pk = with_record(pk, scores={**pk.info["scores"], "A_s_worst": worst}, edge_scores=edge_scores)
+    write(pk, path)
+
+
+def write(pk, path):
     pk.save(path)
-    scores = {name: pk.info[name] for name in ("scores", "edge_scores")}
+    scores = {name: value for name, value in pk.info.items() if name.endswith("scores")}
     print(path.name, f"{path.stat().st_size / 1e6:.2f} MB", json.dumps(scores, indent=2))
 
 

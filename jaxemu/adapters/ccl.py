@@ -14,6 +14,7 @@ from jaxemu.adapters.translation import (
     Source,
     Translator,
     Unsupported,
+    fields_of,
     joined,
     require_total,
     sharing_species,
@@ -37,7 +38,7 @@ class JaxemuPk(pyccl.EmulatorPk):
         model: A `PowerSpectrum`, its file or a shipped model's name.
         gravity_only: Leave out the model's feedback.
         linear: Serve the linear spectrum, as `transfer_function` needs.
-        matter: "cold" for a model of dark matter and baryons, which only `pk2d` serves. The result
+        matter: "cold" for dark matter and baryons, which only `pk2d` serves. The result
             is the spectrum of their own contrast, as CAMB gives it.
         ignore: pyccl's names of parameters that may differ from what the model holds.
         parameters: Those that pyccl lacks, such as log10_T_agn.
@@ -56,7 +57,9 @@ class JaxemuPk(pyccl.EmulatorPk):
         pk = spectrum(model, gravity_only or linear)
         if matter == "total":
             require_total(pk, "pyccl", _COLD_ADVICE)
-        elif matter != "cold" or not pk.is_cold:
+        elif matter == "cold" and pk.has_cold:
+            pk = fields_of(pk)[matter]
+        else:
             raise ValueError(f'matter is {matter!r}; give "total", or "cold" with a cold spectrum.')
         translator = Translator(pk, _NAMES, ignore)
         self._translator = translator.for_linear() if linear else translator

@@ -29,12 +29,14 @@ from jaxemu.adapters.boltzmann_settings import (
 from jaxemu.adapters.translation import (
     Translator,
     Unsupported,
+    fields_of,
     spectrum,
     to_own_contrast,
     warn_of_extrapolation,
 )
 from jaxemu.cosmo.quantities import ASSUMED, FEEDBACK, MEANINGS, host_names, meaning
 
+FIELDS = {"delta_tot": "total", "delta_nonu": "cold"}
 K_MIN = 1e-5
 _WIGGLES = (0.01, 0.6)  # the k in 1/Mpc between which the baryon wiggles need finer steps
 _LN_K_STEPS = (0.1, 0.025, 0.1)  # below, across and above the wiggles
@@ -57,7 +59,7 @@ DERIVED = {name: str(NAMES[name]) for name in ("sigma8", "As", "S8", "H0", "omeg
 
 # What a Boltzmann code beside the model must be given, for the background and for perturbations.
 _BACKGROUND = {"omega_m", "omega_b", "omega_nu", "h", "w_0", "w_a", "Omega_k", "N_eff"}
-_PRIMORDIAL = {"sigma_8", "n_s", "k_pivot"}
+_PRIMORDIAL = {"sigma_8", "n_s", "alpha_s", "k_pivot"}
 _CAMB_DEFAULTS = {"mnu": 0.06, "num_massive_neutrinos": 1}
 
 
@@ -81,16 +83,17 @@ class JaxemuPk(Theory):
     def initialize(self) -> None:
         with self._stopping(ValueError):
             if self.model is None:
-                raise ValueError('Set the option `model`, for example to "mira-titan".')
+                raise ValueError('Set the option `model`, for example to "goku".')
             self._pk = spectrum(self.model, self.gravity_only)
         self._translator = Translator(self._pk, NAMES, self.ignore or ())
-        self._pair = ("delta_nonu" if self._pk.is_cold else "delta_tot",) * 2
         self._listed = str_to_list(getattr(self, "provides", None) or [])
         # What the likelihoods have requested so far
         self._z = np.empty(0)
         self._k_max = _WIGGLES[1]
         self._interpolated = False
-        self._nonlinear: set[bool] = set()
+        self._wanted: set[tuple[tuple[str, ...], bool]] = (
+            set()
+        )  # a pair of fields, and if nonlinear
         self._derived: set[str] = set()
 
     def get_can_support_params(self) -> list[str]:
@@ -120,7 +123,7 @@ class JaxemuPk(Theory):
         inputs = [*self.input_params, *self.input_params_extra]
         with self._stopping(ValueError), jax.enable_x64():
             # This runs again when requirements are added, so it starts from the whole model.
-            is_linear = True not in self._nonlinear and self._pk.has_linear
+            is_linear = self._pk.has_linear and not any(flag for _, flag in self._wanted)
             self._serving = self._translator.for_linear() if is_linear else self._translator
             self._settings: dict[str, Any] = {}
             k_max = self._k_max
@@ -133,9 +136,11 @@ class JaxemuPk(Theory):
             self._serving.check(standard_names([*inputs, *self._settings]))
             self._k = _wavenumbers(k_max)
             self._nodes = _filled(self._z) if self._interpolated else self._z
+            spectra = fields_of(self._serving.pk)
             self._grids = {
-                nonlinear: self._serving.pk.at(self._k, self._nodes, linear=not nonlinear)
-                for nonlinear in self._nonlinear
+                (field, flag): spectra[FIELDS[field]].at(self._k, self._nodes, linear=not flag)
+                for pair, flag in self._wanted
+                for field in pair
             }
         warn_of_extrapolation(self._pk, self._k_max, self._z.max(initial=0), "1/Mpc")
 
@@ -155,11 +160,14 @@ class JaxemuPk(Theory):
         self, var_pair: Sequence[str] = ("delta_tot", "delta_tot"), nonlinear: bool = True
     ) -> tuple[Float[np.ndarray, " nk"], Float[np.ndarray, " nz"], Float[np.ndarray, "nz nk"]]:
         """Ascending k in 1/Mpc, ascending z with all that were requested, and P in Mpc^3."""
-        if tuple(var_pair) != self._pair or nonlinear not in self._grids:
+        if (tuple(sorted(var_pair)), nonlinear) not in self._wanted:
             raise LoggedError(
                 self.log, f"P(k, z) of {var_pair} with nonlinear={nonlinear} was not requested."
             )
-        return self._k.copy(), self._nodes.copy(), self.current_state["power"][nonlinear]
+        # The two contrasts are proportional at each k, as they are in CAMB.
+        first, second = (self.current_state["power"][field, nonlinear] for field in var_pair)
+        power = first if first is second else np.sqrt(first * second)
+        return self._k.copy(), self._nodes.copy(), power
 
     # Only this method is borrowed. A subclass of BoltzmannBase would claim to provide distances.
     get_Pk_interpolator = BoltzmannBase.get_Pk_interpolator
@@ -167,9 +175,7 @@ class JaxemuPk(Theory):
     def _fill(self, state: dict[str, Any], given: Mapping[str, Any], want_derived: bool) -> None:
         theta = self._serving.parameters(given)
         scale = to_own_contrast(self._serving.pk, theta)
-        state["power"] = {
-            nonlinear: scale * np.asarray(grid(theta)) for nonlinear, grid in self._grids.items()
-        }
+        state["power"] = {key: scale * np.asarray(grid(theta)) for key, grid in self._grids.items()}
         for name in self._derived if want_derived else ():
             state["derived"][name] = self._serving.derived(given, theta, DERIVED[name])
 
@@ -184,15 +190,17 @@ class JaxemuPk(Theory):
                 "hubble_units and k_hunit must be False: as from CAMB, k is in 1/Mpc and P in "
                 "Mpc^3."
             )
-        fields = _flattened(options.get("vars_pairs") or "delta_tot")
-        if fields != set(self._pair):
+        pairs = _pairs(options.get("vars_pairs") or [("delta_tot", "delta_tot")])
+        served = [field for field, matter in FIELDS.items() if matter in fields_of(self._pk)]
+        if lacking := sorted({field for pair in pairs for field in pair} - set(served)):
             raise ValueError(
-                f"{name} is requested for {', '.join(sorted(fields))}, but the model has only "
-                f"the spectrum of {self._pair[0]}."
+                f"{name} is requested for {', '.join(lacking)}, but the model has only "
+                f"the spectrum of {' and of '.join(served)}."
             )
         self._z = combine_1d(options["z"], self._z)
         self._k_max = max(self._k_max, options["k_max"])
-        self._nonlinear |= set(map(bool, _flattened(options.get("nonlinear", True))))
+        flags = map(bool, _flattened(options.get("nonlinear", True)))
+        self._wanted |= set(itertools.product(pairs, flags))
         self._interpolated |= name == "Pk_interpolator"
 
     @contextmanager
@@ -209,6 +217,12 @@ def _flattened(option: Any) -> set[Any]:
     if isinstance(option, str) or not isinstance(option, Iterable):
         return {option}
     return set().union(*map(_flattened, option))
+
+
+def _pairs(option: Any) -> set[tuple[str, ...]]:
+    """The pairs of fields in `vars_pairs`, which is a list of pairs or a single one."""
+    is_single = isinstance(next(iter(option)), str)
+    return {tuple(sorted(pair)) for pair in ([option] if is_single else option)}
 
 
 def _wavenumbers(k_max: float) -> Float[np.ndarray, " nk"]:

@@ -3,6 +3,7 @@
 CosmoSIS imports a module by the bare name of its file, so this one cannot be called cosmosis.py.
 """
 
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from jaxemu.adapters.boltzmann_settings import camb_physics, class_physics
 from jaxemu.adapters.translation import (
     Translator,
     Unsupported,
+    fields_of,
     joined,
     spectrum,
     to_own_contrast,
@@ -31,6 +33,7 @@ _SECTIONS = (
     names.post_friedmann_parameters,
     "modified_gravity",
 )
+_PREFIXES = {"total": "matter_power", "cold": "cdm_baryon_power"}
 _NO_EFFECT = ("tau", "a_lens", "r", "r_t", "nt", "n_t", "ntrun", "sigma0")
 # The standard library's consistency and camb modules derive these from the others.
 _REDUNDANT = (
@@ -69,12 +72,12 @@ class Config(NamedTuple):
     translator: Translator
     k_h: Float[np.ndarray, " nk"]
     z: Float[np.ndarray, " nz"]
-    sections: dict[str, bool]  # the sections to write, and whether each is linear
+    sections: dict[str, Callable[..., Any]]  # those to write, and the spectrum for each
     settings: dict[str, Any]  # the physics among the Boltzmann module's options
 
 
 def setup(block: DataBlock) -> Config:
-    """Read the options model, gravity_only, linear, ignore, kmin, kmax, nk, zmin, zmax and nz."""
+    """Read the options model, gravity_only, linear, cold, ignore, and those of the two grids."""
     options = SectionOptions(block)
     pk = spectrum(options.get_string("model"), options.get_bool("gravity_only", False))
     ignore = options.get_string("ignore", "").lower()
@@ -83,8 +86,11 @@ def setup(block: DataBlock) -> Config:
     linear = options.get_bool("linear", pk.has_linear)
     pk.at(k_h[[0, -1]], z[[0, -1]], linear=linear)  # refuses now what would reject every point
     warn_of_extrapolation(pk, k_h[-1], z[-1], "h/Mpc")
-    prefix = "cdm_baryon_power" if pk.is_cold else "matter_power"
-    sections = {f"{prefix}_nl": False} | ({f"{prefix}_lin": True} if linear else {})
+    sections: dict[str, Callable[..., Any]] = {}
+    for matter, own in fields_of(pk).items():
+        if matter == "total" or options.get_bool("cold", True) or pk.is_cold:
+            sections[f"{_PREFIXES[matter]}_nl"] = own
+            sections |= {f"{_PREFIXES[matter]}_lin": own.linear} if linear else {}
     translator = Translator(pk, _NAMES, ignore, str.lower)
     settings = boltzmann_settings(block)
     translator.check_known(settings)
@@ -106,10 +112,7 @@ def execute(block: DataBlock, config: Config) -> int:
         values = pk.parameters.values(theta)
         h = given["hubble"] / 100 if "hubble" in given else given.get("h0") or float(values["h"])
         scale = h**3 * to_own_contrast(pk, theta)
-        spectra = {
-            section: scale * np.asarray((pk.linear if linear else pk)(theta, k_h * h, z))
-            for section, linear in sections.items()
-        }
+        spectra = {name: scale * np.asarray(of(theta, k_h * h, z)) for name, of in sections.items()}
     except Unsupported:
         raise
     except ValueError as error:

@@ -14,17 +14,18 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxemu.core.checks import held_guard
-from jaxemu.cosmo.power.parameters import DERIVED_H_TOLERANCE, OTHER_AMPLITUDE
+from jaxemu.cosmo.power.camb import LEAST_NORMAL_MASS
+from jaxemu.cosmo.power.parameters import DERIVED_H_TOLERANCE
 from jaxemu.cosmo.power.spectrum import PowerSpectrum, require_spectrum
 from jaxemu.cosmo.power.terms import TYPICAL_H
 from jaxemu.cosmo.quantities import (
     ASSUMED,
-    DEFAULTS,
     EQUAL_MASSES,
     FEEDBACK,
     MEANINGS,
     Quantities,
     meaning,
+    with_defaults,
 )
 from jaxemu.loading import SHIPPED, load
 
@@ -33,6 +34,8 @@ Source = PowerSpectrum | str | os.PathLike[str]
 # The mass-weighted mean neutrino mass may exceed a third of the sum by this many eV. Up to there,
 # CAMB's linear spectrum is within 1% of that for three equal masses, as the tests check.
 MASS_EXCESS_LIMIT = 0.045
+_SLIGHT_EXCESS = 0.016  # one mass of 0.06 eV in place of a normal ordering draws no warning
+_SQUARED_MASS_SPLITTINGS = (0.0, 7.5e-5, 2.5e-3)  # from the lightest neutrino, in eV^2
 
 # For hosts that have no feedback parameter, so that the adapter takes it as a keyword.
 FEEDBACK_NAMES = {FEEDBACK: FEEDBACK, "HMCode_logT_AGN": FEEDBACK}
@@ -109,7 +112,7 @@ class Translator:
                 except ValueError as error:
                     raise Unsupported(f"{error} {_REMEDY.format(name)}") from None
                 if self.names[name] == EQUAL_MASSES:
-                    _check_split(name, given[name], known["m_nu"])
+                    _check_split(self.pk, name, given[name], known["m_nu"])
         return theta
 
     def derived(self, given: Mapping[str, Any], theta: Any, standard: str) -> float:
@@ -175,21 +178,20 @@ class Translator:
 
     def _known(self, given: Mapping[str, Any], sources: Mapping[str, str]) -> Quantities:
         """The given values under standard names, with held values and defaults for the rest."""
-        fallback = DEFAULTS | {name: value for name, value in self._held.items() if value != "cmb"}
-        if self._own["omega_nu"] != "omega_nu" and self._own["omega_nu"] in self._held:
-            del fallback["omega_nu"]  # held under another name, from which it follows
-        values = {name: value for name, value in fallback.items() if meaning(name) not in sources}
-        values |= {str(self.names[name]): given[name] for name in sources.values()}
-        return Quantities(values)
+        held = {name: value for name, value in self._held.items() if value != "cmb"}
+        return with_defaults(
+            {str(self.names[name]): given[name] for name in sources.values()}, held
+        )
 
     def _inputs(self, known: Quantities) -> dict[str, Any]:
-        """The model's free parameters by name. It converts sigma_8 and A_s itself."""
+        """The model's free parameters by name. It converts between sigma_8 and A_s itself."""
         inputs = {}
         for standard, own in self._free.items():
-            other = OTHER_AMPLITUDE.get(standard, "")
+            other = "A_s" if "A_s" in known else "sigma_8"
+            is_amplitude = meaning(standard) == "sigma_8"
             if standard in known:
                 inputs[own] = known[standard]
-            elif other in known and self.pk.parameters.knows(other):
+            elif is_amplitude and other in known and self.pk.parameters.knows(other):
                 inputs[other] = known[other]
             else:
                 raise Unsupported(self._missing(standard))
@@ -245,13 +247,31 @@ def sharing_species(masses: np.ndarray, degeneracies: Any = 1.0) -> float:
     return round(np.sum(degeneracies * masses) ** 2 / np.sum(degeneracies * masses**2), 6)
 
 
-def _check_split(name: str, species: float, total: float) -> None:
-    """Models have three equal masses. Refuse a split that moves P by more than 1%."""
-    if species == 3 or total == 0:
+def _species_in_normal_ordering(total: float) -> float:
+    """`sharing_species` for the masses of a normal ordering that have this sum."""
+    if total < LEAST_NORMAL_MASS:
+        return 1.0
+    from scipy.optimize import brentq
+
+    def masses(lightest: float) -> np.ndarray:
+        return np.sqrt(lightest**2 + np.array(_SQUARED_MASS_SPLITTINGS))
+
+    return sharing_species(masses(brentq(lambda m: masses(m).sum() - total, 0, total)))
+
+
+def _check_split(pk: PowerSpectrum, name: str, species: float, total: float) -> None:
+    """Refuse a split of the mass that moves P by more than 1%. A hierarchy has 0 `species`."""
+    is_ordered = pk.info.get("neutrinos") == "normal"
+    if total == 0 or species == (0 if is_ordered else 3):
         return
-    cause = "The model knows only the sum of the neutrino masses, and takes three equal ones."
-    remedy = f"Use three equal masses, or list {name} in `ignore`."
-    if species and total * abs(1 / species - 1 / 3) > MASS_EXCESS_LIMIT:
+    own = _species_in_normal_ordering(float(total)) if is_ordered else 3
+    excess = total * abs(1 / species - 1 / own) if species else None
+    if is_ordered and excess is not None and excess < _SLIGHT_EXCESS:
+        return
+    split = "a normal ordering" if is_ordered else "three equal masses"
+    cause = f"The model knows only the sum of the neutrino masses, and takes {split}."
+    remedy = f"Use {split}, or list {name} in `ignore`."
+    if excess and excess > MASS_EXCESS_LIMIT:
         raise Unsupported(
             f"{cause} With {total:.3g} eV in {species:.2g} species, P(k) can differ by more "
             f"than 1%. {remedy}"
@@ -277,6 +297,13 @@ def require_total(pk: PowerSpectrum, host: str, advice: str = "") -> None:
             f"This is the spectrum of cold matter, without the neutrinos, but {host} would take it "
             f'for that of all matter. Use a total spectrum, such as "mira-titan". {advice}'.strip()
         )
+
+
+def fields_of(pk: PowerSpectrum) -> dict[str, PowerSpectrum]:
+    """The spectra that a model serves, under "total" and "cold"."""
+    if pk.is_cold:
+        return {"cold": pk}
+    return {"total": pk} | ({"cold": pk.cold} if pk.has_cold else {})
 
 
 def to_own_contrast(pk: PowerSpectrum, theta: Any) -> float:

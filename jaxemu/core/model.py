@@ -98,6 +98,10 @@ class Model(Fitted):
         """Whether `name` is this model's to take or to refuse, when several share one mapping."""
         return name in self.space.names
 
+    def stands_for(self, name: str) -> str:
+        """The model's own parameter that `name` sets, as H0 sets h. By default that is itself."""
+        return name
+
     @property
     def is_logarithmic(self) -> bool:
         """Whether the outputs are positive, and it is their logarithm that is emulated."""

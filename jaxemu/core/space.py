@@ -406,7 +406,7 @@ class Space:
     def _box(self) -> "Space":
         """The `bounds`, which hold the `alone` limits."""
         rows = zip(self.names, self.bounds, self.ranges, strict=True)
-        return Space({name: Range(*ends, hint=own.hint) for name, ends, own in rows})
+        return Space({name: Range(low, high, hint=own.hint) for name, (low, high), own in rows})
 
     def _check_inside(self, theta: np.ndarray) -> None:
         within = self._within(theta, traced=False)

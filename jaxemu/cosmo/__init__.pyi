@@ -9,3 +9,5 @@ from .power.spectrum import PowerSpectrum as PowerSpectrum
 from .probes.covariance import shear_covariance as shear_covariance
 from .probes.fits import read_two_point as read_two_point
 from .probes.shear import Shear as Shear
+from .sound_horizon import r_drag as r_drag
+from .sound_horizon import theta_star as theta_star

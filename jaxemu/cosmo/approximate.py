@@ -53,7 +53,8 @@ def approximate_power(
     """P(k, z) in Mpc^3 for k in 1/Mpc, of shape (*batch, *z.shape, *k.shape).
 
     Args:
-        params: omega_m, omega_b, h, n_s, and sigma_8 or A_s; optionally w_0, w_a and omega_nu.
+        params: omega_m, omega_b, h, n_s, and sigma_8 or A_s, or survey names for them; optionally
+            w_0, w_a, omega_nu, N_eff and alpha_s.
         wiggles: keep the baryon wiggles.
         nonlinear: apply Halofit. It acts on cold matter, and neutrinos stay linear (Castorina et
             al. 2015).
@@ -140,7 +141,8 @@ def linear_spectra(
     flat = jnp.append(k, grid)
     shape = (transfer if options.wiggles else smooth_transfer)(cosmology, flat)
     growth = growth_of(cosmology, z)[:, None]
-    primordial = (cosmology.n_s + 3) / 2 * jnp.log(flat / PIVOT)
+    ln_k = jnp.log(flat / PIVOT)
+    primordial = (cosmology.n_s + 3 + cosmology.alpha_s * ln_k / 2) / 2 * ln_k
     common = mesh(jnp.log(shape) + primordial) + jnp.log(growth)
     if options.dynamic_dark_energy:
         common += dark_energy_clustering(cosmology, mesh(flat), z)

@@ -16,8 +16,8 @@ from numpy.polynomial import chebyshev
 from jaxemu._jax.precision import matmul
 from jaxemu._jax.tracing import namespace
 from jaxemu.core.checks import guard
-from jaxemu.cosmo.parameters import Cosmology, Params, checked, for_each
-from jaxemu.cosmo.quantities import LIMITS
+from jaxemu.cosmo.parameters import OMEGA_PER_NEUTRINO, Cosmology, Params, checked, for_each
+from jaxemu.cosmo.quantities import LIMITS, STANDARD_N_EFF
 from jaxemu.numerics.quadrature import gauss_legendre, newton, solve_without_pivoting
 
 HUBBLE_DISTANCE = 2997.92458  # c / (100 km/s/Mpc), in Mpc
@@ -27,6 +27,7 @@ MAX_REDSHIFT = 1500.0
 # ln a of the growth solution. It runs past today, so that z = 0 is an interior point.
 _GROWTH_RANGE = (-7.4, 0.1)
 _GROWTH_TERMS = 32
+_MOMENTA = 4  # of the neutrinos; their energy is then right to 0.03% at any mass
 
 
 def redshifts(z: ArrayLike) -> Float[Array, "*z"]:
@@ -71,23 +72,54 @@ def dark_energy_density(cosmology: Cosmology, ln_a: Array) -> Array:
 
 
 def hubble_squared(cosmology: Cosmology, ln_a: Array) -> Array:
-    """(H / 100 km/s/Mpc)^2, with massive neutrinos counted as matter."""
+    """(H / 100 km/s/Mpc)^2 with massive neutrinos as matter, as fitting formulae take them."""
     inverse_a = jnp.exp(-ln_a)
     dark = cosmology.omega_de * dark_energy_density(cosmology, ln_a)
-    return (cosmology.omega_m + cosmology.omega_r * inverse_a) * inverse_a**3 + dark
+    return (cosmology.omega_m + cosmology.radiation * inverse_a) * inverse_a**3 + dark
+
+
+def density_times_a4(cosmology: Cosmology, a: Array, species: int = 3) -> Array:
+    """a^4 (H / 100 km/s/Mpc)^2, with so many `species` of neutrino sharing the mass equally."""
+    momenta, weights = _neutrino_momenta()
+    if_massless = species / 3 * STANDARD_N_EFF * OMEGA_PER_NEUTRINO
+
+    def without_dark_energy(a: Array | float) -> Array:
+        rest_mass = cosmology.omega_nu * a
+        neutrinos = sum(
+            weight * jnp.sqrt((if_massless * momentum) ** 2 + rest_mass**2)
+            for momentum, weight in zip(momenta, weights, strict=True)
+        )
+        cold = (cosmology.omega_m - cosmology.omega_nu) * a
+        return cold + neutrinos + (cosmology.radiation - if_massless)
+
+    w_0, w_a = cosmology.w_0, cosmology.w_a
+    dark = jnp.exp((1 - 3 * (w_0 + w_a)) * jnp.log(a) + 3 * w_a * (a - 1))
+    return without_dark_energy(a) + (cosmology.h**2 - without_dark_energy(1.0)) * dark
+
+
+@cache
+def _neutrino_momenta() -> tuple[list[float], list[float]]:
+    """Gauss's rule for the Fermi-Dirac distribution, in units of the mean momentum."""
+    fine = np.linspace(0, 60, 6001)
+    number = fine**2 / (np.exp(fine) + 1)
+    # The nodes are the eigenvalues of the momentum among the lowest polynomials (Golub & Welsch).
+    polynomials = np.linalg.qr(np.sqrt(number)[:, None] * np.vander(fine, _MOMENTA, True))[0]
+    nodes, vectors = np.linalg.eigh(polynomials.T * fine @ polynomials)
+    weights = vectors[0] ** 2
+    return (nodes / (weights @ nodes)).tolist(), weights.tolist()
 
 
 def hubble_of(cosmology: Cosmology, z: Array) -> Array:
     """H(z) / (100 km/s/Mpc)."""
-    return jnp.sqrt(hubble_squared(cosmology, -jnp.log1p(z)))
+    return jnp.sqrt(density_times_a4(cosmology, 1 / (1 + z))) * (1 + z) ** 2
 
 
-def distance_of(cosmology: Cosmology, z: Array, order: int = 24) -> Array:
+def distance_of(cosmology: Cosmology, z: Array, order: int = 24, species: int = 3) -> Array:
     """The comoving distance in Mpc, by Gauss-Legendre quadrature in sqrt(a)."""
     nodes, weights = gauss_legendre(order)
     span = -jnp.expm1(-jnp.log1p(z) / 2)
     root_a = 1 - span[..., None] * nodes
-    integrand = 2 * jax.lax.rsqrt(hubble_squared(cosmology, 2 * jnp.log(root_a))) / root_a**3
+    integrand = 2 * root_a * jax.lax.rsqrt(density_times_a4(cosmology, root_a**2, species))
     return HUBBLE_DISTANCE * span * matmul(integrand, weights)
 
 
@@ -144,7 +176,7 @@ def _growth_series(cosmology: Cosmology) -> Float[Array, " terms"]:
     matter = (cosmology.omega_m * jnp.exp(-3 * ln_a) / squared)[:, None]
     operator = curvature + friction * slope + (friction - 1 - 1.5 * matter) * value
     # The growing mode among matter and radiation is D = a + 2 a_eq / 3 (Meszaros 1974).
-    offset = 2 / 3 * cosmology.omega_r / cosmology.omega_m * jnp.exp(-_GROWTH_RANGE[0])
+    offset = 2 / 3 * cosmology.radiation / cosmology.omega_m * jnp.exp(-_GROWTH_RANGE[0])
     start = jnp.stack([1 + offset, -offset])
     at_nodes = solve_without_pivoting(operator[:, 2:], -matmul(operator[:, :2], start))
     return matmul(series, jnp.concatenate([start, at_nodes]))

@@ -4,15 +4,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxemu.cosmo.parameters import Cosmology
+from jaxemu.cosmo.parameters import OMEGA_RADIATION, Cosmology
 from jaxemu.cosmo.quantities import T_CMB
 
 _THETA_SQUARED = (T_CMB / 2.7) ** 2
 
 
-def sound_horizon(omega_m: Array, omega_b: Array) -> Array:
-    """The sound horizon at the drag epoch in Mpc (Eq. 6), from the physical densities."""
-    z_equality, k_equality = _equality(omega_m)
+def sound_horizon(omega_m: Array, omega_b: Array, radiation: Array | float = 1.0) -> Array:
+    """The scale of this fit's wiggles in Mpc (Eq. 6). For BAO distances use `cosmo.r_drag`.
+
+    `radiation` is its density over the standard one.
+    """
+    z_equality, k_equality = _equality(omega_m, radiation)
     drag = _baryon_loading(omega_b, 1 + _drag_redshift(omega_m, omega_b))
     equality = _baryon_loading(omega_b, z_equality)
     ratio = (jnp.sqrt(1 + drag) + jnp.sqrt(drag + equality)) / (1 + jnp.sqrt(equality))
@@ -22,10 +25,11 @@ def sound_horizon(omega_m: Array, omega_b: Array) -> Array:
 def transfer(cosmology: Cosmology, k: Array) -> Array:
     """The transfer function with baryon wiggles (Eq. 16), for massless neutrinos."""
     omega_m, omega_b = cosmology.omega_m, cosmology.omega_b
-    q = k / (13.41 * _equality(omega_m)[1])
-    ks = k * sound_horizon(omega_m, omega_b)
+    radiation = _radiation(cosmology)
+    q = k / (13.41 * _equality(omega_m, radiation)[1])
+    ks = k * sound_horizon(omega_m, omega_b, radiation)
     fraction = omega_b / omega_m
-    baryons = _baryons(omega_m, omega_b, k, q, ks)
+    baryons = _baryons(omega_m, omega_b, radiation, k, q, ks)
     return fraction * baryons + (1 - fraction) * _dark_matter(omega_m, fraction, q, ks)
 
 
@@ -38,7 +42,7 @@ def smooth_transfer(cosmology: Cosmology, k: Array) -> Array:
         1 - 0.328 * jnp.log(431 * omega_m) * fraction + 0.38 * jnp.log(22.3 * omega_m) * fraction**2
     )
     shape = omega_m * (alpha + (1 - alpha) * _cutoff(0.43 * k * horizon, 4))
-    q = k * _THETA_SQUARED / shape
+    q = k * _THETA_SQUARED * jnp.sqrt(_radiation(cosmology)) / shape
     logarithm = jnp.log(2 * jnp.e + 1.8 * q)
     return logarithm / (logarithm + (14.2 + 731 / (1 + 62.5 * q)) * q**2)
 
@@ -48,9 +52,15 @@ def _cutoff(x: Array, power: float) -> Array:
     return jax.nn.sigmoid(-power * jnp.log(x))
 
 
-def _equality(omega_m: Array) -> tuple[Array, Array]:
+def _radiation(cosmology: Cosmology) -> Array:
+    """The density of radiation over that for the standard N_eff, which the paper assumes."""
+    return 1 + (cosmology.radiation - cosmology.omega_r) / OMEGA_RADIATION
+
+
+def _equality(omega_m: Array, radiation: Array | float) -> tuple[Array, Array]:
     """The redshift and the wavenumber of matter-radiation equality (Eqs. 2-3)."""
-    return 2.5e4 * omega_m / _THETA_SQUARED**2, 7.46e-2 * omega_m / _THETA_SQUARED
+    root = _THETA_SQUARED * jnp.sqrt(radiation)
+    return 2.5e4 * omega_m / root**2, 7.46e-2 * omega_m / root
 
 
 def _drag_redshift(omega_m: Array, omega_b: Array) -> Array:
@@ -83,16 +93,19 @@ def _dark_matter(omega_m: Array, fraction: Array, q: Array, ks: Array) -> Array:
     return large * _pressureless(q, 1.0, beta) + (1 - large) * _pressureless(q, alpha, beta)
 
 
-def _baryons(omega_m: Array, omega_b: Array, k: Array, q: Array, ks: Array) -> Array:
+def _baryons(
+    omega_m: Array, omega_b: Array, radiation: Array, k: Array, q: Array, ks: Array
+) -> Array:
     """Eqs. 7, 14-15 and 21-24."""
     fraction = omega_b / omega_m
-    z_equality, k_equality = _equality(omega_m)
+    z_equality, k_equality = _equality(omega_m, radiation)
     z_drag = _drag_redshift(omega_m, omega_b)
     y = z_equality / (1 + z_drag)
     root = jnp.sqrt(1 + y)
     growth = y * (-6 * root + (2 + 3 * y) * jnp.log((root + 1) / (root - 1)))
     loading = _baryon_loading(omega_b, 1 + z_drag)
-    alpha = 2.07 * k_equality * sound_horizon(omega_m, omega_b) * (1 + loading) ** -0.75 * growth
+    horizon = sound_horizon(omega_m, omega_b, radiation)
+    alpha = 2.07 * k_equality * horizon * (1 + loading) ** -0.75 * growth
     beta = 0.5 + fraction + (3 - 2 * fraction) * jnp.sqrt((17.2 * omega_m) ** 2 + 1)
     k_silk = 1.6 * omega_b**0.52 * omega_m**0.73 * (1 + (10.4 * omega_m) ** -0.95)
     phase = ks * jnp.exp(-jax.nn.softplus(3 * jnp.log(8.41 * omega_m**0.435 / ks)) / 3)

@@ -106,7 +106,7 @@ def _densities(cosmology: Cosmology, z: Array, evolving_w: bool) -> tuple[Array,
     w = cosmology.w_0 + (cosmology.w_a * z / (1 + z) if evolving_w else 0.0)
     total = hubble_squared(cosmology, -jnp.log1p(z))
     matter = cosmology.omega_m * (1 + z) ** 3 / total
-    return matter, (1 - matter - cosmology.omega_r * (1 + z) ** 4 / total) * (1 + w)
+    return matter, (1 - matter - cosmology.radiation * (1 + z) ** 4 / total) * (1 + w)
 
 
 def _one_halo(

@@ -14,17 +14,30 @@ from jaxemu._jax.chunks import over_rows
 from jaxemu._jax.tracing import is_traced
 from jaxemu.core.checks import as_floats, range_guard
 from jaxemu.core.space import Space
-from jaxemu.cosmo.quantities import DEFAULTS, LIMITS, unknown_cosmological_name
+from jaxemu.cosmo.quantities import (
+    FEEDBACK,
+    LIMITS,
+    MEANINGS,
+    OPTIONAL,
+    STANDARD_N_EFF,
+    by_meaning,
+    unknown_cosmological_name,
+    with_defaults,
+)
 
-OMEGA_RADIATION = 4.1827e-5  # photons at 2.7255 K and 3.044 relativistic neutrino species
+OMEGA_PHOTONS = 2.47298e-5  # at 2.7255 K
+OMEGA_PER_NEUTRINO = 7 / 8 * (4 / 11) ** (4 / 3) * OMEGA_PHOTONS  # for each unit of N_eff
+OMEGA_RADIATION = OMEGA_PHOTONS + STANDARD_N_EFF * OMEGA_PER_NEUTRINO
+NAMES = [name for name in MEANINGS if name != FEEDBACK]  # every way to give a cosmology
 
 
 class Cosmology(eqx.Module):
     """A flat w0-wa cosmology. `Cosmology.of` checks its input; the constructor does not.
 
     Densities are physical (Omega h^2). `omega_m` counts baryons, dark matter and massive
-    neutrinos, and `omega_r` is radiation. `sigma_8` is for total matter, linear, at z = 0; `A_s`
-    is the primordial amplitude at 0.05/Mpc. What a calculation does not need may be None.
+    neutrinos. `omega_r` is radiation for the standard N_eff, and any other `N_eff` changes only the
+    massless species. `sigma_8` is for total matter, linear, at z = 0. `A_s`, `n_s` and its running
+    `alpha_s` are at 0.05/Mpc. What a calculation does not need may be None.
     """
 
     omega_m: Any
@@ -33,14 +46,18 @@ class Cosmology(eqx.Module):
     n_s: Any = None
     sigma_8: Any = None
     A_s: Any = None
-    w_0: Any = DEFAULTS["w_0"]
-    w_a: Any = DEFAULTS["w_a"]
-    omega_nu: Any = DEFAULTS["omega_nu"]
+    w_0: Any = OPTIONAL["w_0"]
+    w_a: Any = OPTIONAL["w_a"]
+    omega_nu: Any = OPTIONAL["omega_nu"]
     omega_r: Any = OMEGA_RADIATION
+    N_eff: Any = OPTIONAL["N_eff"]
+    alpha_s: Any = OPTIONAL["alpha_s"]
 
     @classmethod
     def of(cls, params: "Params", spectrum: bool = False) -> "Cosmology":
         """Check named parameters. With `spectrum`, omega_b, n_s and an amplitude are required too.
+
+        Any complete set of names serves, such as Omega_m and H0 for omega_m and h.
 
         A concrete value outside its limits raises ValueError. A traced one turns its row into NaN.
         """
@@ -52,9 +69,8 @@ class Cosmology(eqx.Module):
                 f"params must map names to values; got a {type(params).__name__}. "
                 f"The parameters are {', '.join(LIMITS)}."
             )
-        _check_names(params, spectrum)
-        named = {**DEFAULTS, **params}
-        space = _space(tuple(name for name in LIMITS if name in named))
+        named = standard_parameters(params, spectrum)
+        space = _space(tuple(named))
         theta = space.stack(named)
         theta = theta * space.guard(theta)[..., None] if is_traced(theta) else np.asarray(theta)
         values = {name: theta[..., i] for i, name in enumerate(space.names)}
@@ -67,12 +83,27 @@ class Cosmology(eqx.Module):
         return {name: value for name in LIMITS if (value := getattr(self, name)) is not None}
 
     @property
+    def radiation(self) -> Float[Array, "*batch"]:
+        """The physical density that photons and neutrinos would have today if all were massless."""
+        return self.omega_r + (self.N_eff - STANDARD_N_EFF) * OMEGA_PER_NEUTRINO
+
+    @property
     def omega_de(self) -> Float[Array, "*batch"]:
         """The physical density of dark energy today, which makes space flat."""
-        return self.h**2 - self.omega_m - self.omega_r
+        return self.h**2 - self.omega_m - self.radiation
 
 
 Params = Mapping[str, ArrayLike] | Cosmology
+
+
+def standard_parameters(params: Mapping[str, Any], spectrum: bool = False) -> dict[str, Any]:
+    """`params` under the names of `Cosmology`'s fields, with defaults. Limits are not checked."""
+    _check_names(params, spectrum)
+    values = with_defaults({name: floats(f"Parameter {name}", x) for name, x in params.items()})
+    if "omega_m" not in values:
+        raise ValueError("Dark matter alone does not give omega_m. Give omega_b or Omega_b too.")
+    with np.errstate(all="ignore"):  # a NaN is refused by name, with the limits
+        return {name: values[name] for name in LIMITS if name in values}
 
 
 def concrete(name: str, value: Any) -> np.ndarray:
@@ -125,13 +156,10 @@ def _space(names: tuple[str, ...]) -> Space:
 
 def _check_names(names: Collection[str], spectrum: bool) -> None:
     for name in names:
-        if name not in LIMITS:
-            raise ValueError(unknown_cosmological_name(name, list(LIMITS)))
-    if "sigma_8" in names and "A_s" in names:
-        raise ValueError("Give either sigma_8 or A_s, not both.")
-    missing = [name for name in ("omega_m", "h") if name not in names]
-    if spectrum:
-        missing += [name for name in ("omega_b", "n_s") if name not in names]
-        missing += [] if "sigma_8" in names or "A_s" in names else ["sigma_8 (or A_s)"]
-    if missing:
-        raise ValueError(f"Missing parameters: {', '.join(missing)}.")
+        if name not in NAMES:
+            raise ValueError(unknown_cosmological_name(name, NAMES))
+    stated = by_meaning(names)
+    needed = ["omega_m", "h", *(["omega_b", "n_s", "sigma_8"] if spectrum else [])]
+    if missing := [name for name in needed if name not in stated]:
+        listed = ", ".join(missing).replace("sigma_8", "sigma_8 (or A_s)")
+        raise ValueError(f"Missing parameters: {listed}.")

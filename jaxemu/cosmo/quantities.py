@@ -4,8 +4,9 @@ Defaults, limits, conversions, error messages and the adapters' names are all re
 To teach jaxemu another quantity, or another code's name for one, add to the table.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxemu.core.space import Range
 
 T_CMB = 2.7255  # K
 NEUTRINO_EV_PER_OMEGA = 93.14
+STANDARD_N_EFF = 3.044
 FEEDBACK = "log10_T_agn"
 # The number of neutrinos that share the mass equally, or 0 for a normal or inverted hierarchy.
 EQUAL_MASSES = "equal_masses"
@@ -64,9 +66,8 @@ def _over_h2(density: Any, h: Any) -> Any:
     return density / h**2
 
 
-def _early_dark_energy(Omega_m: Any, w_0: Any, w_a: Any) -> Any:
-    """rho_de / (rho_de + rho_m) at recombination."""
-    a = 1e-3
+def dark_energy_share(a: Any, Omega_m: Any, w_0: Any, w_a: Any) -> Any:
+    """rho_de / (rho_de + rho_m) at the scale factor a."""
     dark_energy = (1 - Omega_m) * a ** (-3 * (w_0 + w_a)) * np.e ** (-3 * w_a * (1 - a))
     return dark_energy / (dark_energy + Omega_m)
 
@@ -96,7 +97,7 @@ TABLE = {
         limits=Range(0.5, 1.5),
         camb="ns", cosmosis="n_s", ccl="n_s", jax_cosmo="n_s", spellings="N_s"),
     "sigma_8": Quantity(
-        limits=Range(0.1, 2.5),
+        limits=Range(0.01, 2.5),
         formulae={"S_8 Omega_m": lambda S_8, Omega_m: S_8 * (0.3 / Omega_m) ** 0.5},
         camb="sigma8", cosmosis="sigma8_input sigma_8_input sigma_8", ccl="sigma8",
         jax_cosmo="sigma8", spellings="Sigma_8 sig_8"),
@@ -106,11 +107,19 @@ TABLE = {
         formulae={"ln10^10A_s": lambda logarithm: 1e-10 * np.e**logarithm},
         camb="As", cosmosis="a_s", ccl="A_s", spellings="a_s"),
     "w_0": Quantity(
-        limits=Range(-3.0, -0.1), default=-1.0,
+        limits=Range(-3.0, 1.0), default=-1.0,
         camb="w", classy="w0_fld", cosmosis="w", ccl="w0", jax_cosmo="w0"),
     "w_a": Quantity(
         limits=Range(-8.0, 0.0, plus={"w_0": 1.0}), default=0.0,  # the limits are on w_0 + w_a
         camb="wa", classy="wa_fld", cosmosis="wa", ccl="wa", jax_cosmo="wa"),
+    "N_eff": Quantity(
+        limits=Range(1.0, 6.0), assumed=(STANDARD_N_EFF, 0.005),
+        absent='The model does not vary N_eff, which it takes to be 3.044; "goku" does.',
+        camb="nnu", cosmosis="nnu n_eff", ccl="Neff", spellings="n_eff"),
+    "alpha_s": Quantity(
+        limits=Range(-0.2, 0.2), assumed=(0.0, 0.0),
+        absent='The model has no running of the tilt; "goku" has.',
+        camb="nrun", cosmosis="nrun n_run", spellings="n_run"),
     FEEDBACK: Quantity(
         sets=FEEDBACK, absent="The model has no HMcode feedback.",
         camb="HMCode_logT_AGN", classy="log10T_heat_hmcode", cosmosis="logt_agn log10_t_agn",
@@ -170,7 +179,9 @@ TABLE = {
         equation="omega_nu = f_nu omega_m", formulae={"omega_nu omega_m": lambda nu, m: nu / m}),
     "w_pivot": Quantity(formulae={"w_0 w_a": lambda w_0, w_a: w_0 + 0.3 * w_a}),
     "w_early": Quantity(formulae={"w_0 w_a": lambda w_0, w_a: w_0 + w_a}),
-    "Omega_de_early": Quantity(formulae={"Omega_m w_0 w_a": _early_dark_energy}),
+    "Omega_de_early": Quantity(formulae={"Omega_m w_0 w_a": partial(dark_energy_share, 1e-3)}),
+    "Omega_de_at_z_1": Quantity(formulae={"Omega_m w_0 w_a": partial(dark_energy_share, 1 / 2)}),
+    "Omega_de_at_z_4": Quantity(formulae={"Omega_m w_0 w_a": partial(dark_energy_share, 1 / 5)}),
     # Spectra vary as a root of the neutrinos' mass, until that is too small to matter.
     "softened_omega_nu": Quantity(formulae={"omega_nu": lambda nu: nu + 5e-4}),
 
@@ -179,10 +190,6 @@ TABLE = {
         assumed=(0.0, 1e-6), absent="The model is flat only: leave it out if it is 0.",
         camb="omk omegak", cosmosis="omega_k", ccl="Omega_k", jax_cosmo="Omega_k",
         spellings="Omega_K omega_k Ok0"),
-    "N_eff": Quantity(
-        assumed=(3.044, 0.005),
-        absent="The model does not vary N_eff, which jaxemu takes to be 3.044.",
-        camb="nnu", cosmosis="nnu n_eff", ccl="Neff", spellings="n_eff"),
     "N_eff_standard": Quantity(  # the part of N_eff that the three neutrinos carry
         assumed=(3.044, 0.005), camb="standard_neutrino_neff", cosmosis="standard_neutrino_neff"),
     "T_cmb": Quantity(
@@ -191,9 +198,6 @@ TABLE = {
     "T_ncdm": Quantity(assumed=(0.71611, 1e-4), ccl="T_ncdm"),
     "Y_He": Quantity(assumed=(0.245, 0.01), camb="YHe yhe yheused", cosmosis="yhe"),
     "m_sterile": Quantity(assumed=(0.0, 0.0), camb="meffsterile"),
-    "alpha_s": Quantity(
-        assumed=(0.0, 0.0), absent="The model has no running of the tilt: leave it out if it is 0.",
-        camb="nrun", cosmosis="nrun n_run", spellings="n_run"),
     "beta_s": Quantity(assumed=(0.0, 0.0), camb="nrunrun", cosmosis="nrunrun"),
     "k_pivot": Quantity(  # in 1/Mpc; the adapters convert parameters at another pivot
         assumed=(0.05, 1e-6), camb="pivot_scalar", cosmosis="pivot_scalar k_pivot k_s"),
@@ -214,7 +218,7 @@ TABLE = {
         absent="The matter spectrum does not depend on the optical depth: leave it out.",
         spellings="tau_reio"),
     "theta_star": Quantity(
-        absent="The acoustic scale is no parameter: give the Hubble constant that it implies.",
+        absent="The acoustic scale is no parameter: give h, and `cosmo.theta_star` computes it.",
         spellings="theta_s theta_MC theta_MC_100 cosmomc_theta 100*theta_s 100theta_s"),
     "sigma_12": Quantity(
         absent="sigma_8 is the rms in spheres of 8 Mpc/h, and no other radius can stand for it."),
@@ -238,6 +242,8 @@ MEANINGS = {name: row.sets or name for name, row in TABLE.items() if row.sets or
 LIMITS = {name: replace(row.limits, hint=row.hint) for name, row in TABLE.items() if row.limits}
 DEFAULTS = {name: row.default for name, row in TABLE.items() if row.default is not None}
 ASSUMED = {name: row.assumed for name, row in TABLE.items() if row.assumed}
+# What a call may leave out. Unless it varies them, a model holds `DEFAULTS` and assumes the rest.
+OPTIONAL = DEFAULTS | {name: ASSUMED[name][0] for name in LIMITS if name in ASSUMED}
 RULES = tuple(
     Rule(name, needs.split(), formula)
     for name, row in TABLE.items()
@@ -304,10 +310,39 @@ class Quantities(Mapping[str, Any]):
         return len(self._plan)
 
 
+def by_meaning(names: Iterable[str], standard: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The name that sets each standard parameter, or a ValueError if two set the same one.
+
+    `standard` gives the table's name for each of the `names` that differs from it.
+    """
+    found: dict[str, str] = {}
+    for name in names:
+        if (target := meaning((standard or {}).get(name, name))) in found:
+            raise ValueError(
+                f"Give either {found[target]} or {name}, not both: each of them sets {target}."
+            )
+        found[target] = name
+    return found
+
+
+def with_defaults(
+    given: Mapping[str, Any], *defaults: Mapping[str, Any], rules: tuple[Rule, ...] = RULES
+) -> Quantities:
+    """All that follows from the `given` values, and from any `defaults` that are not yet set."""
+    values = dict(given)
+    for fallback in (*defaults, OPTIONAL):
+        stated = by_meaning(values)
+        values |= {name: value for name, value in fallback.items() if meaning(name) not in stated}
+    return Quantities(values, rules)
+
+
 def unknown_cosmological_name(
-    name: Any, known: Sequence[str], standard: Mapping[str, str] | None = None
+    name: Any,
+    known: Sequence[str],
+    standard: Mapping[str, str] | None = None,
+    also: Sequence[str] = (),
 ) -> str:
-    """The error message for a `name` that is not among a model's `known` ones.
+    """The message for a `name` that is neither among a model's `known` ones nor `also` taken.
 
     Names that look alike are often different quantities with overlapping ranges, such as omega_c
     and omega_m. So only another spelling of the same quantity is suggested, and any other quantity
@@ -320,8 +355,8 @@ def unknown_cosmological_name(
     if absent := TABLE[quantity].absent:
         # A user's model may vary what jaxemu does not interpret, under any spelling.
         own |= {_identify(other) or other: other for other in known}
-    if quantity in own:
-        advice = f"Did you mean {own[quantity]!r}?"
+    if quantity in own or (quantity in also and not absent):
+        advice = f"Did you mean {own.get(quantity, quantity)!r}?"
     elif absent:
         advice = absent
     elif quantity in MEANINGS.values() and (alike := respelt(str(name), known)):

@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from jaxemu.fitting.estimate import TINY, Estimate, Training
 from jaxemu.fitting.grouping import errors_of_runs
-from jaxemu.fitting.network import Ensemble
+from jaxemu.fitting.network import MANY_RUNS, Ensemble
 from jaxemu.gp.hold_outs import HeldOut, spread_runs
 from jaxemu.gp.process import GaussianProcess, spans
 from jaxemu.gp.solver import CENTRES, Regression, Solution, solution
@@ -91,10 +91,11 @@ def conditioned(
     )
     both = _joined(estimate, x[centres], blended)
     errors = [_typical(errors_of_runs(training, own.held_out)) for own in (alone, both)]
-    # The held-out errors are those of the checks, and the members do better.
-    less, whole = np.sum(spared, axis=0)
-    by_members = errors[1] * np.sqrt(1 - less / (whole + TINY))
-    if by_members > (1 - NETWORK_PRICE - len(x) ** -0.5) * errors[0]:
+    if len(x) >= MANY_RUNS:  # fewer cannot measure this well enough
+        # The held-out errors are those of the checks, and the members do better.
+        less, whole = np.sum(spared, axis=0)
+        errors[1] *= np.sqrt(1 - less / (whole + TINY))
+    if errors[1] > (1 - NETWORK_PRICE - len(x) ** -0.5) * errors[0]:
         return alone
     network = ensemble.members.then(np.diag(np.concatenate(shares)))
     return both._replace(process=dataclasses.replace(both.process, network=network))

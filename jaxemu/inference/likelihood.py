@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
@@ -173,6 +173,21 @@ class Likelihood(Node):
             name: value if isinstance(value, jax.Array) else finite_array(value, name)
             for name, value in params.items()
         }
+
+    def domains_given(self, names: Collection[str]) -> list[Space]:
+        """The `domains`, less each parameter that one of these `names` sets in another form.
+
+        The limits on those are then found as the limits inside a function are.
+        """
+        domains = list(self.domains)
+        for model in self._checking_parts:
+            replaced = {model.stands_for(name) for name in names} - set(names)
+            if replaced & set(model.space.names):
+                domains.remove(model.space)
+                limits = model.space.limits.items()
+                kept = {n: r for n, r in limits if not replaced & {n, *dict(r.plus)}}
+                domains += [Space(kept)] if kept else []
+        return domains
 
     def call_parts(self, params: Named) -> None:
         """Check the names and call every function of them, for a `DomainSurvey` to watch."""

@@ -187,7 +187,7 @@ def _prior_of(likelihood: Likelihood, priors: Priors, truncate: bool) -> Prior:
 
     def completed(defaults: Priors) -> Prior:
         everything = {**priors, **{name: defaults[name] for name in left_out}}
-        return Prior(everything, likelihood.domains, likelihood.call_parts, truncate)
+        return Prior(everything, likelihood.domains_given(stated), likelihood.call_parts, truncate)
 
     # The defaults depend on the noise and the model, which need points of the other priors.
     provisional = completed(dict.fromkeys(left_out, (0, 1)))

@@ -111,7 +111,7 @@ class Prior:
     def _limits(self, space: Space) -> list[Limit]:
         """The space's limits on the free parameters. Those on fixed ones alone are checked."""
         limits = []
-        held = {}
+        held: dict[str, Range] = {}
         for name, allowed in space.conditions:
             terms = {other: factor for other, factor in allowed.plus if factor} | {name: 1.0}
             free = {other: factor for other, factor in terms.items() if other not in self.fixed}

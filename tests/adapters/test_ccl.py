@@ -123,11 +123,12 @@ def test_cold_matter_is_served_only_by_name():
     with pytest.raises(ValueError, match="cold matter"):
         pk2d("mira-titan-cb", cosmo)
     with pytest.raises(ValueError, match="with a cold spectrum"):
-        pk2d("mira-titan", cosmo, matter="cold")
+        pk2d("mira-titan", cosmo, matter="warm")
     adapter = JaxemuPk("mira-titan-cb", matter="cold")
     with pytest.raises(ValueError, match="cold matter"):
         cosmology(matter_power_spectrum=adapter).compute_nonlin_power()
     # CosmicEmu divides by the mean density of all matter.
     share = 1 - cosmo["Omega_nu_mass"] / cosmo["Omega_m"]
     theirs = pyccl.CosmicemuMTIVPk("cb").get_pk2d(cosmo)(K, A) / share**2
-    np.testing.assert_allclose(adapter.get_pk2d(cosmo)(K, A), theirs, rtol=0.03)
+    for served in (adapter.get_pk2d(cosmo), pk2d("mira-titan", cosmo, matter="cold")):
+        np.testing.assert_allclose(served(K, A), theirs, rtol=0.03)

@@ -59,6 +59,22 @@ def test_cold_matter_is_cambs_delta_nonu():
     np.testing.assert_allclose(found, grid[0, inside], rtol=0.01)
 
 
+def test_goku_serves_cold_matter_beside_the_total():
+    pairs = [("delta_tot", "delta_tot"), ("delta_nonu", "delta_nonu"), ("delta_tot", "delta_nonu")]
+    requires = {"Pk_grid": {"z": 0.0, "k_max": 1.0, "nonlinear": False, "vars_pairs": pairs}}
+    physics = {"mnu": 0.4, "nnu": 3.5, "nrun": 0.02}
+    theirs = provider(
+        {"camb": {"extra_args": {"neutrino_hierarchy": "normal"}}}, requires, **physics
+    )
+    ours = provider({NAME: {"model": "goku"}}, requires, **physics)
+    for pair in pairs:
+        k, _, grid = theirs.get_Pk_grid(pair, nonlinear=False)
+        nodes, _, power = ours.get_Pk_grid(pair, nonlinear=False)
+        inside = (k > 2e-3) & (k < 1)
+        found = np.exp(np.interp(np.log(k[inside]), np.log(nodes), np.log(power[0])))
+        np.testing.assert_allclose(found, grid[0, inside], rtol=0.005)
+
+
 def test_alone_it_gives_the_model_between_the_nodes_too(camb, point):
     requires = NEEDS | {"Pk_grid": {"z": 0.77, "k_max": 2.0}, "omegam": None, "As": None}
     changes = {"As": None, "sigma8": 0.8, "wa": -0.2, "mnu": 0.09314, "HMCode_logT_AGN": 7.9}
@@ -97,7 +113,7 @@ def test_a_chain_recovers_the_truth_and_stays_in_the_domain(camb, point, tmp_pat
     assert mean == pytest.approx(0.8, abs=0.3 * std)
     ratio = chain["As"] / chain["sigma8"] ** 2
     np.testing.assert_allclose(ratio, float(camb.A_s(point)) / 0.64, rtol=1e-5)
-    assert sampler.model.loglike({"sigma8": 1.4}, return_derived=False) == -np.inf
+    assert sampler.model.loglike({"sigma8": 1.45}, return_derived=False) == -np.inf
 
 
 def test_h0_comes_from_camb_where_theta_is_sampled():

@@ -56,7 +56,7 @@ def test_meets_its_targets_on_the_reference_runs(pk, reference, assert_error_bar
 
 
 def test_amplitudes_convert_both_ways_up_to_the_edges(pk):
-    sigma_8 = np.array([0.55, 0.8, 1.1])
+    sigma_8 = np.array([0.4, 0.8, 1.4])
     A_s = pk.A_s(SHAPE | {"sigma_8": sigma_8})
     np.testing.assert_allclose(pk.sigma_8(SHAPE | {"A_s": A_s}), sigma_8, rtol=1e-6)
 
@@ -65,14 +65,14 @@ def test_amplitudes_convert_both_ways_up_to_the_edges(pk):
         return jax.jvp(lambda a: jnp.log(pk.linear(SHAPE | {"A_s": a}, 0.1, 0.0)), (A_s,), (A_s,))
 
     value, slope = ln_power(A_s)
-    np.testing.assert_allclose(value - value[0], 2 * np.log(sigma_8 / 0.55), atol=5e-4)
+    np.testing.assert_allclose(value - value[0], 2 * np.log(sigma_8 / 0.4), atol=5e-4)
     np.testing.assert_allclose(slope, 1, rtol=2e-3)
-    assert np.isnan(ln_power(10 * A_s)).all()
+    assert np.isnan(ln_power(20 * A_s)).all()
 
 
 @pytest.mark.parametrize("A_s", [2e-8, 3.04, -2e-9, np.nan])
 def test_an_amplitude_out_of_range_is_refused_by_its_own_name(pk, A_s):
-    with pytest.raises(ValueError, match=r"A_s = .* gives sigma_8 = .*\[0.55, 1.1\]"):
+    with pytest.raises(ValueError, match=r"A_s = .* gives sigma_8 = .*\[0.4, 1.4\]"):
         pk.linear(SHAPE | {"A_s": A_s}, 0.1, 0.0)
 
 
@@ -92,12 +92,26 @@ def test_the_baryon_factor_multiplies_another_model(pk, truth, tmp_path):
     nbody.times(pk.baryon_factor).save(tmp_path / "model.npz")
     both = jaxemu.load(tmp_path / "model.npz")
     np.testing.assert_allclose(both(POINT, K, Z), nbody(GRAVITY, K, Z) * factor, rtol=1e-5)
-    with pytest.raises(ValueError, match=r"h = 0.58 is outside the range \[0.6, 0.85\]"):
-        both(POINT | {"h": 0.58}, K, Z)
+    with pytest.raises(ValueError, match=r"w_0 \+ w_a = -0.1 is outside the range .*, -0.3\]"):
+        both(POINT | {"w_a": 0.9}, K, Z)
 
 
 def test_the_factors_domain_also_limits_derived_parameters(pk):
-    both = jaxemu.load("coyote").times(pk.baryon_factor)
-    params = {"omega_m": 0.154, "omega_b": 0.022, "n_s": 0.96, "sigma_8": 0.8, "w_0": -0.71}
-    with pytest.raises(ValueError, match=r"h = 0.5\d+ is outside"):
-        both(params | {"log10_T_agn": 7.8}, 0.1, 0.0)
+    both = jaxemu.load("goku").times(pk.baryon_factor)
+    params = SHAPE | {"A_s": 1e-9, "w_0": -0.4, "log10_T_agn": 7.8}
+    with pytest.raises(ValueError, match=r"sigma_8 = 0.3\d+ is outside"):
+        both(params, 0.1, 0.0)
+
+
+@pytest.mark.reference
+def test_the_range_of_feedback_spans_flamingos_runs(pk, reference):
+    runs = np.load(reference / "flamingo" / "flamingo.npz")
+    rows, columns = runs["z"] <= 1, runs["k"] <= 10
+    cosmology = {"Omega_m": 0.306, "Omega_b": 0.0486, "h": 0.681, "n_s": 0.967, "sigma_8": 0.807}
+    heating = np.linspace(7.3, 8.3, 101)
+    params = cosmology | {"m_nu": 0.06, "log10_T_agn": heating}
+    factors = np.asarray(pk.baryon_factor(params, runs["k"][columns], runs["z"][rows], "h/Mpc"))
+    errors = factors / runs["spectra"][:, None, rows][..., columns] - 1
+    rms = np.sqrt((errors**2).mean((2, 3)))
+    assert rms.min(1).max() < 0.02
+    assert (abs(heating[rms.argmin(1)] - 7.8) < 0.3).all()

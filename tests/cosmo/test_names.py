@@ -1,4 +1,4 @@
-"""A cosmological name that a model lacks gets its conversion, and never another quantity."""
+"""A name that a model lacks gets its spelling or its conversion, and never another quantity."""
 
 import numpy as np
 import pytest
@@ -39,17 +39,13 @@ def message(call, params):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("omega_c", "omega_m = omega_c + omega_b + omega_nu"),
-        ("omch2", "omch2 is omega_c. It must be converted: omega_m = omega_c + omega_b"),
-        ("Omega_cdm", "omega_m = Omega_c h^2 + omega_b + omega_nu"),
-        ("Omega_m", "omega_m = Omega_m h^2"),
-        ("omegam", "omega_m = Omega_m h^2"),
-        ("S8", "sigma_8 = S_8 / sqrt(Omega_m / 0.3)"),
-        ("H0", "divided by 100"),
-        ("mnu", "omega_nu = m_nu / 93.14 eV"),
-        ("ln10^10A_s", "A_s = 1e-10 exp(ln10^10A_s)"),
+        ("omch2", "Did you mean 'omega_c'"),
+        ("Omega_cdm", "Did you mean 'Omega_c'"),
+        ("omegam", "Did you mean 'Omega_m'"),
+        ("S8", "Did you mean 'S_8'"),
+        ("mnu", "Did you mean 'm_nu'"),
+        ("Omega_cb", "omega_m = Omega_cb h^2 + omega_nu"),
         ("Omega_k", "flat only"),
-        ("N_eff", "3.044"),
         ("sigma_12", "8 Mpc/h"),
         ("ombh2", "Did you mean 'omega_b'"),
         ("As", "Did you mean 'A_s'"),
@@ -66,11 +62,10 @@ def test_every_entrance_explains_a_common_name(entrances, name, advice):
 def test_the_advice_leads_to_a_users_own_names():
     space = jaxemu.Space({"Om": (0.2, 0.4), "S_8": (0.7, 0.9), "Neff": (2, 4)})
     stack = PowerParameters(space, {"H0": 70}, {"Om": "Omega_m"}).stack
-    assert "Did you mean 'Om'" in message(stack, {"Omega_m": 0.3})
+    assert "Did you mean 'Om'" in message(stack, {"omegam": 0.3})
     assert "Did you mean 'Neff'" in message(stack, {"N_eff": 3})
-    assert "Om is Omega_m. It must be converted: omega_m =" in message(stack, {"omega_m": 0.14})
-    assert "sigma_8 = S_8 /" in message(stack, {"sigma_8": 0.8})
-    assert "divided by 100" in message(stack, {"h": 0.7})
+    converted = stack({"omega_m": 0.147, "sigma_8": 0.8, "h": 0.7, "Neff": 3})
+    np.testing.assert_allclose(converted, [0.3, 0.8, 3])
 
 
 @pytest.mark.parametrize("name", ["m1", "m_2", "delta_z1", "dz_1"])

@@ -154,7 +154,7 @@ def test_other_names_become_the_standard_ones(pk):
     [
         ({"names": {"Om": "Omega_matter"}}, "Did you mean 'Omega_m'"),
         ({"names": {"om": "Omega_m"}}, "Unknown parameter 'om'"),
-        ({"fixed": {"h": 0.7}}, "H0 and h both set h"),
+        ({"fixed": {"h": 0.7}}, "Give either H0 or h, not both"),
         ({"fixed": {"n_s": "cmb"}}, "must be a number"),
         ({"fixed": {"omega_b": 0.049}}, r"h\^2"),
         ({"k": K[::-1]}, "k must increase"),

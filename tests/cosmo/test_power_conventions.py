@@ -31,10 +31,10 @@ def point_of(model):
     [
         ({"omega_b": 0.049}, 0.1, 0, r"omega_b = 0.049 is outside the range \[0.0.*h\^2"),
         ({"h": 67}, 0.1, 0, "h = 67.*100"),
-        ({"N_eff": 4.04}, 0.1, 0, "Unknown parameter 'N_eff'"),
+        ({"N_eff": 4.04}, 0.1, 0, "N_eff = 4.04, but this model holds it at 3.044"),
         ({"Omega_k": 0.05}, 0.1, 0, "Unknown parameter 'Omega_k'"),
         ({"sigma8": 0.8}, 0.1, 0, "Did you mean 'sigma_8'"),
-        ({"Omega_m": 0.3}, 0.1, 0, r"multiply Omega_m by h\^2"),
+        ({"Omega_m": 0.3}, 0.1, 0, "Give either omega_m or Omega_m, not both"),
         ({"A_s": 2e-9}, 0.1, 0, "not both"),
         ({"w_0": -0.8, "w_a": 0.9}, 0.1, 0, "w_a = 0.[19]"),
         ({"n_s": np.nan}, 0.1, 0, "n_s = nan"),
@@ -98,7 +98,7 @@ def test_gradients_and_hessians_match_differences_at_corners_and_runs(name, unit
         corners[-3:, :d] = model.space.to_unit(model.terms[0].surface.emulators[0].theta[:3])
     points = np.repeat(corners, d + 2, axis=0)
     inward = np.tile(np.eye(d + 2), (len(corners), 1)) * np.where(points < 0.5, 1, -1)
-    step = 1e-4
+    step = 2e-5
     (at_0, exact), (at_1, _), (at_2, _) = (
         along(points + i * step * inward, inward) for i in range(3)
     )

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -12,17 +13,20 @@ from jaxtyping import Float
 from scipy.interpolate import CubicSpline
 
 from jaxemu.cosmo.background import hubble_from_cmb
-from jaxemu.cosmo.parameters import Cosmology, checked, require_choice
+from jaxemu.cosmo.parameters import NAMES as COSMOLOGY
+from jaxemu.cosmo.parameters import Cosmology, checked, require_choice, standard_parameters
 from jaxemu.cosmo.quantities import (
-    DEFAULTS,
     FEEDBACK,
-    LIMITS,
     NEUTRINO_EV_PER_OMEGA,
+    STANDARD_N_EFF,
+    T_CMB,
+    by_meaning,
     unknown_cosmological_name,
 )
 
 TRIAL_A_S = 2e-9  # rescaled to give the wanted sigma_8
-NAMES = (*LIMITS, FEEDBACK)
+NAMES = (*COSMOLOGY, FEEDBACK)
+LEAST_NORMAL_MASS = 0.06  # eV; a smaller sum is given to one neutrino
 K_LIMITS = (5e-5, 200.0)  # 1/Mpc; CAMB starts just below the first, and the last takes minutes
 MAX_REDSHIFTS = 255  # CAMB holds 256, and z = 0 is always among them
 FEEDBACK_LIMITS = (6.5, 9.5)
@@ -42,6 +46,7 @@ class CambRecipe:
     k_max: float
     k_per_logint: int
     T_cmb: float
+    normal_ordering: bool = False  # of the neutrinos' masses, in place of three equal ones
 
 
 RECIPES = {
@@ -57,8 +62,9 @@ class CambSimulator:
     It returns the nonlinear "power" and the "linear" one, each (nz, nk) in Mpc^3, with "k", "z"
     and the run's "A_s", "sigma_8" and "h".
 
-    The parameters are omega_m, omega_b, n_s and one of sigma_8 and A_s. Without h, it follows
-    from the CMB's acoustic scale. w_0, w_a and omega_nu (three equal masses) default to -1, 0, 0.
+    The parameters are omega_m, omega_b, n_s and one of sigma_8 and A_s, or survey names for them.
+    Without h, it follows from the CMB's acoustic scale. w_0, w_a, omega_nu (three equal masses),
+    N_eff and alpha_s default to -1, 0, 0, 3.044 and 0.
 
     Args:
         k: wavenumbers in 1/Mpc, in any order.
@@ -92,29 +98,14 @@ class CambSimulator:
     def __call__(self, params: Mapping[str, float]) -> dict[str, np.ndarray]:
         values = self.complete(params)
         free = {name: values[name] for name in ("sigma_8", "A_s", FEEDBACK) if name in values}
-        return self.transfer(params).spectra(values["n_s"], **free)
+        return self.transfer(params).spectra(values["n_s"], alpha_s=values["alpha_s"], **free)
 
     def transfer(self, params: Mapping[str, float]) -> "Transfer":
         """Solve the Boltzmann equations. This slow step serves any amplitude, tilt and feedback."""
         import camb
 
-        p = self.complete(params)
         recipe = RECIPES[self.recipe]
-        settings = camb.set_params(
-            H0=100 * p["h"],
-            ombh2=p["omega_b"],
-            omch2=p["omega_m"] - p["omega_b"] - p["omega_nu"],
-            mnu=NEUTRINO_EV_PER_OMEGA * p["omega_nu"],
-            num_massive_neutrinos=3 if p["omega_nu"] else 0,
-            nnu=3.044,
-            TCMB=recipe.T_cmb,
-            w=p["w_0"],
-            wa=p["w_a"],
-            dark_energy_model="ppf",  # crosses w = -1, and is much faster than the fluid at high k
-            WantCls=False,
-        )
-        # CAMB's own neutrino density differs slightly from m / 93.14 eV; omega_m stays exact.
-        settings.omch2 = p["omega_m"] - p["omega_b"] - settings.omnuh2
+        settings = camb_settings(self.complete(params), recipe.T_cmb, recipe.normal_ordering)
         k_max = max(recipe.k_max, self.k.max(), EARLY_K_MAX if self.z.max() > EARLY_Z else 0)
         settings.set_matter_power(
             redshifts=_solved_redshifts(self.z)[::-1].tolist(),
@@ -130,17 +121,14 @@ class CambSimulator:
         """One run's parameters with the defaults, or ValueError for a wrong name or value."""
         if twice := [name for name in params if name in self.fixed]:
             raise ValueError(f"{', '.join(twice)} cannot be both varied and fixed.")
-        p: dict[str, Any] = {"h": "cmb", **DEFAULTS, **self.fixed, **params}
-        self._check(p)
-        cosmology = {name: value for name, value in p.items() if name in LIMITS}
-        derived = p["h"] == "cmb"
-        Cosmology.of(cosmology | {"h": 0.7} if derived else cosmology, spectrum=True)
-        if derived:
-            if p["w_a"]:
-                raise ValueError("The acoustic scale gives h only for w_a = 0; give h itself.")
-            with jax.enable_x64():
-                p["h"] = hubble_from_cmb(p["omega_m"], p["omega_b"], p["w_0"])
-        return {name: float(value) for name, value in p.items()}
+        given: dict[str, Any] = {**self.fixed, **params}
+        self._check(given)
+        feedback = {FEEDBACK: given.pop(FEEDBACK)} if FEEDBACK in given else {}
+        if "h" not in by_meaning(given) or given.get("h") == "cmb":
+            given["h"] = _hubble_from_cmb(given)
+        p = standard_parameters(given, spectrum=True)
+        Cosmology.of(p)
+        return {name: float(value) for name, value in (p | feedback).items()}
 
     def _check(self, params: Mapping[str, Any]) -> None:
         for name, value in params.items():
@@ -149,9 +137,55 @@ class CambSimulator:
             if np.ndim(value):
                 raise ValueError(f"{name} must be one number: a call is one run.")
         if FEEDBACK in params:
-            if self.recipe != "hmcode":
+            if RECIPES[self.recipe].gravity_only != "mead2020":
                 raise ValueError('Halofit has no feedback: log10_T_agn needs recipe="hmcode".')
             checked(FEEDBACK, params[FEEDBACK], *FEEDBACK_LIMITS)
+
+
+def _hubble_from_cmb(given: Mapping[str, Any]) -> Any:
+    if any(name.startswith("Omega_") for name in given):
+        raise ValueError("The acoustic scale gives h only from physical densities; give h itself.")
+    p = standard_parameters({**given, "h": 0.7}, spectrum=True)
+    if p["w_a"] or p["N_eff"] != STANDARD_N_EFF:
+        raise ValueError(
+            "The acoustic scale gives h only for w_a = 0 and the standard N_eff; give h itself."
+        )
+    with jax.enable_x64():
+        return hubble_from_cmb(p["omega_m"], p["omega_b"], p["w_0"])
+
+
+def camb_settings(
+    p: Mapping[str, float], T_cmb: float = T_CMB, normal_ordering: bool = False
+) -> Any:
+    """CAMB's parameters for the background of a cosmology, which is given in the standard names."""
+    import camb
+
+    mass = NEUTRINO_EV_PER_OMEGA * p["omega_nu"]
+    is_ordered = normal_ordering and mass >= LEAST_NORMAL_MASS
+    massive = 1 if normal_ordering and not is_ordered else 3
+    helium = camb.bbn.get_predictor().Y_He(
+        p["omega_b"] * (T_CMB / T_cmb) ** 3, p["N_eff"] - STANDARD_N_EFF
+    )
+    settings = camb.set_params(
+        H0=100 * p["h"],
+        ombh2=p["omega_b"],
+        omch2=p["omega_m"] - p["omega_b"] - p["omega_nu"],
+        mnu=mass,
+        num_massive_neutrinos=massive if mass else 0,
+        neutrino_hierarchy="normal" if is_ordered else "degenerate",
+        nnu=STANDARD_N_EFF,
+        YHe=helium,
+        TCMB=T_cmb,
+        w=p["w_0"],
+        wa=p["w_a"],
+        dark_energy_model="ppf",  # crosses w = -1, and is much faster than the fluid at high k
+        WantCls=False,
+    )
+    # CAMB's own `nnu` would also cool the massive neutrinos, and so change their density.
+    settings.num_nu_massless += p["N_eff"] - STANDARD_N_EFF
+    # CAMB's own neutrino density differs slightly from m / 93.14 eV; omega_m stays exact.
+    settings.omch2 = p["omega_m"] - p["omega_b"] - settings.omnuh2
+    return settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +201,7 @@ class Transfer:
         sigma_8: float | None = None,
         A_s: float = TRIAL_A_S,
         log10_T_agn: float | None = None,
+        alpha_s: float = 0.0,
     ) -> dict[str, np.ndarray]:
         """The simulator's output for this tilt and feedback. sigma_8, if given, overrides A_s."""
         import camb
@@ -174,12 +209,12 @@ class Transfer:
         if log10_T_agn is not None:
             self.simulator._check({FEEDBACK: log10_T_agn})
         results = self.results
+        primordial = partial(camb.InitialPowerLaw, ns=n_s, nrun=alpha_s)
         with _camb_to_ourselves():
-            results.power_spectra_from_transfer(camb.InitialPowerLaw(As=A_s, ns=n_s), silent=True)
+            results.power_spectra_from_transfer(primordial(As=A_s), silent=True)
             if sigma_8 is not None:
                 A_s *= (sigma_8 / results.get_sigma8_0()) ** 2
-                primordial = camb.InitialPowerLaw(As=A_s, ns=n_s)
-                results.power_spectra_from_transfer(primordial, silent=True)
+                results.power_spectra_from_transfer(primordial(As=A_s), silent=True)
 
             model = results.Params.NonLinearModel
             if log10_T_agn is None:

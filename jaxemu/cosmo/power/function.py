@@ -23,6 +23,7 @@ from jaxemu.core.propagation import drawn, is_propagating
 from jaxemu.core.space import Parameters, Space
 from jaxemu.core.stored import Info
 from jaxemu.cosmo.power.parameters import PowerParameters
+from jaxemu.cosmo.power.simulator_error import SimulatorError
 from jaxemu.cosmo.power.tails import K_LIMITS, Z_LIMITS, Tails, shipped_tails
 from jaxemu.cosmo.power.terms import UNITS, Factor, Query, Term
 from jaxemu.emulator.emulator import Emulator
@@ -62,6 +63,7 @@ class PowerFunction(Fitted):
     terms: tuple[Term, ...]
     factors: tuple[Factor, ...] = eqx.field(default=(), kw_only=True)
     tails: Tails | None = eqx.field(default=None, kw_only=True)
+    source_error: SimulatorError | None = eqx.field(default=None, kw_only=True)  # if it is wanted
 
     @property
     def space(self) -> Space:
@@ -113,7 +115,7 @@ class PowerFunction(Fitted):
         units: str = "1/Mpc",
         linear: bool = False,
     ) -> Prediction:
-        """The values and the emulator's error, which leaves out that of the simulator itself."""
+        """The values and the emulator's error. `with_simulator_error` adds that of its source."""
         return self._predictions(params, k, z, Request.of(units, linear))
 
     def along(
@@ -151,13 +153,19 @@ class PowerFunction(Fitted):
         spare = self.spare_names(linear)
         info = Info() if linear else self.info  # the scores are those of the nonlinear spectrum
         in_range = not self.factors and all(_covers(term, k, z, units) for term in terms)
-        if in_range and (emulator := _as_one_emulator(terms, self.space, k, z)):
+        source_error = None if linear else self.source_error
+        if (
+            in_range
+            and not source_error
+            and (emulator := _as_one_emulator(terms, self.space, k, z))
+        ):
             return EmulatedGrid(self.parameters, spare, emulator, info=info)
         function = PowerFunction(
             self.parameters,
             tuple(term.at(k, z, units) for term in terms),
             factors=() if linear else self.factors,
             tails=None if in_range else self.tails,
+            source_error=source_error,
         )
         return SummedGrid(self.parameters, spare, function, k, z, Request.of(units), info=info)
 
@@ -166,7 +174,7 @@ class PowerFunction(Fitted):
 
         The error of `predict` grows with the distance beyond that range.
         """
-        if self.terms[0].role != "baryons":
+        if not self.terms[0].is_factor:
             self.parameters.require(("omega_m", "omega_b", "h", "n_s"), "Extending a spectrum")
             if not self.parameters.knows("A_s"):
                 self.parameters.require(["sigma_8"], "Extending a spectrum")
@@ -279,9 +287,12 @@ class PowerFunction(Fitted):
         terms = self.terms_for(request.linear)
         errors = [term.error(query, self.tails is not None) for term in terms]
         if self.tails:
-            errors += [term.extrapolation_error(query, self.parameters) for term in terms]
+            # What the other factors do beyond their range is part of the spectrum's own table.
+            tabulated = [term for term in terms if term.role not in ("simulations", "cold")]
+            errors += [term.extrapolation_error(query, self.parameters) for term in tabulated]
         if not request.linear:
             errors += [factor.error(query) for factor in self.factors]
+            errors += [self.source_error.at(query)] if self.source_error else []
         return Prediction.sum_of_errors(errors).about(self._value(row, k, z, request), True)
 
 
@@ -310,6 +321,9 @@ class FixedGrid(Model):
 
     def accepts(self, name: str) -> bool:
         return self.parameters.accepts(name)
+
+    def stands_for(self, name: str) -> str:
+        return self.parameters.stands_for(name) or name
 
 
 class EmulatedGrid(FixedGrid):

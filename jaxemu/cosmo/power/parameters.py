@@ -8,12 +8,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxemu._jax.tracing import namespace
+from jaxemu._jax.tracing import is_traced
 from jaxemu.core.checks import (
-    as_floats,
     column_names,
     guard,
     held_guard,
@@ -22,26 +22,30 @@ from jaxemu.core.checks import (
     unknown_name,
 )
 from jaxemu.core.model import Model
-from jaxemu.core.space import Parameters, Space
+from jaxemu.core.space import MissingParameters, Parameters, Space
 from jaxemu.core.stored import Stored
 from jaxemu.cosmo.background import hubble_from_cmb
-from jaxemu.cosmo.parameters import Cosmology
+from jaxemu.cosmo.parameters import Cosmology, floats
 from jaxemu.cosmo.quantities import (
+    ASSUMED,
     DEFAULTS,
     FEEDBACK,
     LIMITS,
     MEANINGS,
+    OPTIONAL,
     RULES,
     Quantities,
     Rule,
+    by_meaning,
     hint,
     meaning,
     unknown_cosmological_name,
+    with_defaults,
 )
 
 DERIVED_H_TOLERANCE = 0.002
 _CONVERSION_ROUNDING = 1e-5
-OTHER_AMPLITUDE = {"sigma_8": "A_s", "A_s": "sigma_8"}
+AMPLITUDES = ("sigma_8", "A_s")
 _CMB_RULE = Rule("h", ("omega_m", "omega_b", "w_0"), hubble_from_cmb)
 
 
@@ -107,6 +111,7 @@ class PowerParameters(Stored, kind="power-parameters"):
         held = {name: value for name, value in self.fixed if value != "cmb"}
         known = {name: theta[..., i] for i, name in enumerate(self.space.names)} | held
         known |= {standard: known[own] for own, standard in self.names if own in known}
+        known = self._assumed | known
         derived = (_CMB_RULE,) if len(held) < len(self.fixed) else ()
         return Quantities(known, RULES + derived + self._amplitude_rules())
 
@@ -131,27 +136,49 @@ class PowerParameters(Stored, kind="power-parameters"):
     def cosmology(self, theta: Float[Any, "*batch d"]) -> Cosmology:
         """The standard parameters at `theta`, with whichever amplitude the model varies."""
         amplitude = "A_s" if {*self.free, *self.held} & {"A_s", "ln10^10A_s"} else "sigma_8"
-        names = [name for name in LIMITS if name not in OTHER_AMPLITUDE] + [amplitude]
+        names = [name for name in LIMITS if name not in AMPLITUDES] + [amplitude]
         self.require(names, "A cosmology")
         values = self.values(theta)
         return Cosmology(**{name: values[name] for name in names})
 
     def stack(self, params: Parameters, spare: Collection[str] = ()) -> Float[Any, "*batch d"]:
-        """The free parameters as one checked array. Those in `spare` may be left out."""
+        """The free parameters as one checked array. Those in `spare` may be left out.
+
+        A mapping may hold any complete set of names, such as Omega_m and H0 for omega_m and h.
+        """
         keys = column_names(params) or ()
         if not len(keys) or set(keys) == set(self.space.names):
             return self.space.stack(params)
+        for name in keys:
+            if self.stands_for(name) is None:
+                raise ValueError(self.unknown(name))
         given = {name: params[name] for name in keys}  # type: ignore
-        held = {name: given.pop(name) for name, _ in self.fixed if name in given}
-        for name, limits in self.space.limits.items():
-            if name not in given and self.standard(name) in DEFAULTS:
-                given[name] = DEFAULTS[self.standard(name)]
-            elif name not in given and name in spare:
-                given[name] = (limits.low + limits.high) / 2
-        theta = self._stack_free(given)
-        for name, value in held.items():
-            theta = theta * self._held_guard(name, value, theta)[..., None]
+        source = by_meaning(given, dict(self.names))
+        known = self._known(given, spare)
+
+        columns: dict[str, Any] = {}
+        # The amplitude comes last, since its conversion holds only where the others are in range.
+        for standard, own in sorted(self.free.items(), key=lambda pair: _is_amplitude(pair[0])):
+            if own in given:
+                columns[own] = given[own]
+            elif standard in known:
+                if _is_amplitude(standard) and len(columns) == len(self.free) - 1:
+                    self.space.stack(columns | {own: self._ends(own)[1]})
+                columns[own] = self._converted(own, known, source)
+        if len(columns) < len(self.free):
+            self._require_convertible(source, columns)
+        theta = self.space.stack(columns)
+        for target, name in source.items():
+            if (own := self._own[target]) not in self.space.names:
+                theta = theta * self._held_guard(own, name, known, theta)[..., None]
         return theta
+
+    def stands_for(self, name: Any) -> str | None:
+        """The model's own parameter, free or held, that `name` sets, or else None."""
+        own = self._own.get(meaning(self.standard(name)))
+        # A model may vary N_eff under a spelling that it does not interpret, and then assumes none.
+        is_respelt = own is not None and own in self._assumed and respelt(own, self.space.names)
+        return None if is_respelt else own
 
     def accepts(self, name: str) -> bool:
         """Whether `name` is the model's own, or a cosmological name that it must refuse."""
@@ -160,59 +187,85 @@ class PowerParameters(Stored, kind="power-parameters"):
 
     def unknown(self, name: Any, others: Sequence[str] = ()) -> str:
         """The error message for an unknown name. `others` are further names that are valid."""
-        known = [*self.space.names, *dict(self.fixed)]
-        if self.amplitude is not None:
-            known += [OTHER_AMPLITUDE[own] for own in self.free if own in OTHER_AMPLITUDE]
-        return unknown_cosmological_name(name, [*known, *others], dict(self.names))
+        known = [*self.space.names, *dict(self.fixed), *others]
+        also = [other for other in MEANINGS if self.stands_for(other) and other not in known]
+        return unknown_cosmological_name(name, known, dict(self.names), also)
 
-    def _stack_free(self, given: dict[str, Any]) -> Any:
-        for name in [name for name in given if name not in self.space.names]:
-            if (target := self.free.get(OTHER_AMPLITUDE.get(name, ""))) is None:
-                raise ValueError(self.unknown(name))
-            if target in given:
-                raise ValueError(f"Give either {target} or {name}, not both.")
-            if self.amplitude is None:
-                raise ValueError(f"This model cannot convert {name}; give {target}.")
-            given[target] = self._converted(name, given.pop(name), target, given)
-        return self.space.stack(given)
+    @property
+    def _assumed(self) -> dict[str, float]:
+        """The optional parameters that the model neither varies nor holds, with their values."""
+        own = {*self.free, *self.held}
+        return {name: OPTIONAL[name] for name in OPTIONAL if name in ASSUMED and name not in own}
 
-    def _converted(self, name: str, value: Any, target: str, others: dict[str, Any]) -> Any:
-        """Convert `value`, given as sigma_8 or A_s, to the other amplitude, `target`."""
-        limits = self.space.limits[target]
-        value = as_floats(value, f"Parameter {name}")
-        # A_s is proportional to sigma_8^2, so one trial amplitude gives the whole relation.
-        trial = self.values(self.space.stack(others | {target: np.full(value.shape, limits.high)}))
-        xp = namespace((value, trial["A_s"], trial["sigma_8"]))
-        ratio = xp.asarray(value) / xp.asarray(trial[name])
-        size = xp.abs(ratio) ** (0.5 if name == "A_s" else 2)
-        result = limits.high * xp.sign(ratio) * size
+    @property
+    def _own(self) -> dict[str, str]:
+        """The model's own name for each standard parameter that it has."""
+        return by_meaning([*self.space.names, *dict(self.fixed), *self._assumed], dict(self.names))
+
+    def _known(self, given: Mapping[str, Any], spare: Collection[str]) -> Quantities:
+        """All that follows from the `given` values, the held ones and the defaults."""
+        values = {self.standard(n): floats(f"Parameter {n}", x) for n, x in given.items()}
+        held = {name: value for name, value in self.held.items() if value != "cmb"}
+        middles = {self.standard(name): sum(self._ends(name)) / 2 for name in spare}
+        return with_defaults(values, held, middles, rules=RULES + self._amplitude_rules())
+
+    def _ends(self, name: str) -> tuple[float, float]:
+        low, high = self.space.bounds[self.space.names.index(name)].tolist()
+        return low, high
+
+    def _converted(self, name: str, known: Quantities, source: Mapping[str, str]) -> Any:
+        """The free parameter `name`, from a value given in another form, or its default."""
+        standard = self.standard(name)
+        if (given := source.get(meaning(standard))) is None:
+            return known[standard]
+        low, high = self._ends(name)
+        with np.errstate(all="ignore"):  # a NaN is refused below
+            result = known[standard]
         # A value on the domain's edge must stay inside after converting it and converting back.
-        excess = result - xp.clip(result, limits.low, limits.high)
-        inside = abs(excess) <= _CONVERSION_ROUNDING * limits.high
-        if xp is not np:  # the domain's own guard turns a traced value outside into NaN
+        xp = jnp if is_traced(result) else np
+        result = xp.asarray(result)
+        excess = result - xp.clip(result, low, high)
+        inside = abs(excess) <= _CONVERSION_ROUNDING * max(abs(low), abs(high))
+        if xp is jnp:  # the domain's own guard turns a traced value outside into NaN
             return result - jax.lax.stop_gradient(xp.where(inside, excess, 0.0))
-        value, result = np.broadcast_arrays(value, result)
+        value, result = np.broadcast_arrays(known[self.standard(given)], result)
 
         def refusal(at: tuple[int, ...]) -> str:
             return (
-                f"{name} = {value[at]:.7g} gives {target} = {result[at]:.7g}, which is outside the "
-                f"range [{limits.low:.7g}, {limits.high:.7g}]. {hint(name)}".strip()
+                f"{given} = {value[at]:.7g} gives {name} = {result[at]:.7g}, which is outside the "
+                f"range [{low:.7g}, {high:.7g}]. {hint(given)}".strip()
             )
 
         guard(inside, refusal)
         return result - excess
 
-    def _held_guard(self, name: str, value: Any, theta: Any) -> Any:
-        """The guard for a `value` that is given for a parameter that the model holds."""
-        derived = dict(self.fixed)[name] == "cmb"
-        how = "derives it from the CMB's acoustic scale as" if derived else "holds it at"
+    def _require_convertible(self, source: Mapping[str, str], columns: Collection[str]) -> None:
+        """Raise ValueError for a parameter that is left out, or that its given form cannot give."""
+        absent = {
+            own: meaning(standard) for standard, own in self.free.items() if own not in columns
+        }
+        if left_out := [own for own, target in absent.items() if target not in source]:
+            raise MissingParameters({name: self._ends(name) for name in left_out})
+        own, target = next(iter(absent.items()))
+        raise ValueError(f"This model cannot convert {source[target]}; give {own}.")
+
+    def _held_guard(self, own: str, name: str, known: Quantities, theta: Any) -> Any:
+        """The guard for a parameter given as `name`, although the model holds it as `own`."""
+        standard = self.standard(own)
+        if standard not in known:
+            raise ValueError(f"This model cannot convert {name}; it holds {own}, so leave it out.")
+        how, tolerance = "holds it at", None
+        if self.held.get(standard) == "cmb":
+            how, tolerance = "derives it from the CMB's acoustic scale as", DERIVED_H_TOLERANCE
+        elif own in self._assumed:
+            tolerance = ASSUMED[own][1]
         advice = f"Leave it out, or choose a model that varies it. {hint(name)}"
         return held_guard(
-            name,
-            as_floats(value, f"Parameter {name}"),
-            self.values(theta)["h" if derived else name],
+            own if own == name else f"{name} gives {own}",
+            known[standard],
+            self.values(theta)[standard],
             f"this model {how} {{:.5g}}. {advice}".strip(),
-            DERIVED_H_TOLERANCE if derived else None,
+            tolerance,
         )
 
     def _amplitude_rules(self) -> tuple[Rule, ...]:
@@ -223,8 +276,11 @@ class PowerParameters(Stored, kind="power-parameters"):
         def ratio(*values: Any) -> Any:
             return emulator(dict(zip(inputs, values, strict=True)))
 
+        def to_A_s(sigma_8: Any, *rest: Any) -> Any:
+            return sigma_8 * abs(sigma_8) * ratio(*rest)  # a negative one must not pass for valid
+
         return (
-            Rule("A_s", ("sigma_8", *inputs), lambda sigma_8, *rest: sigma_8**2 * ratio(*rest)),
+            Rule("A_s", ("sigma_8", *inputs), to_A_s),
             Rule("sigma_8", ("A_s", *inputs), lambda A_s, *rest: (A_s / ratio(*rest)) ** 0.5),
         )
 
@@ -235,7 +291,7 @@ class PowerParameters(Stored, kind="power-parameters"):
                 raise ValueError('h = "cmb" holds only for w_a = 0; give h itself.')
         if self.amplitude is not None:
             inputs = self.amplitude.space.names
-            if self.amplitude.shape or set(inputs) & set(OTHER_AMPLITUDE):
+            if self.amplitude.shape or set(inputs) & set(AMPLITUDES):
                 raise ValueError(
                     "The amplitude must be an emulator of the one number A_s / sigma_8^2, with "
                     "neither of those among its inputs."
@@ -253,12 +309,7 @@ class PowerParameters(Stored, kind="power-parameters"):
                 raise ValueError(
                     f"In `names`: {name} has a meaning of its own; rename it in the space."
                 )
-        seen: dict[str, str] = {}
-        for name in own:
-            if (target := meaning(self.standard(name))) in seen:
-                raise ValueError(f"{seen[target]} and {name} both set {target}; give it once.")
-            seen[target] = name
-        return seen
+        return by_meaning(own, dict(self.names))
 
     def _checked_held(self, name: str, value: Any) -> float | str:
         standard = self.standard(name)
@@ -269,3 +320,7 @@ class PowerParameters(Stored, kind="power-parameters"):
         if (limits := LIMITS.get(standard)) and not limits.plus:
             range_guard(name, float(value), (limits.low, limits.high), advice=limits.hint)
         return float(value)
+
+
+def _is_amplitude(name: str) -> bool:
+    return meaning(name) == "sigma_8"

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,12 +17,16 @@ from jaxemu.core.stored import Info
 from jaxemu.cosmo.parameters import Cosmology, require_choice
 from jaxemu.cosmo.power.function import PowerFunction, Request
 from jaxemu.cosmo.power.parameters import PowerParameters
+from jaxemu.cosmo.power.simulator_error import SimulatorError
 from jaxemu.cosmo.power.terms import UNITS, Factor, Term
 from jaxemu.cosmo.quantities import FEEDBACK
 from jaxemu.emulator.alignment import Axis
 from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.surface import Surface
 from jaxemu.numerics.spline import Spline
+
+# A loop over `pk.cold(...)` must meet one object, whose arrays then stay on the device.
+_COLD: "WeakKeyDictionary[PowerSpectrum, PowerSpectrum]" = WeakKeyDictionary()
 
 
 class BaryonFactor(PowerFunction, kind="baryon-factor"):
@@ -37,6 +42,10 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
     linear_part: Term | None = None
     # The parameters that only feedback or a user's factor depends on
     factor_names: tuple[str, ...] = eqx.field(static=True, default=())
+    # These three wait until `cold`, `baryon_factor` or `with_simulator_error` asks for them.
+    cold_part: Term | None = None
+    feedback_part: BaryonFactor | None = None
+    simulator_error: SimulatorError | None = None
 
     @classmethod
     def from_emulators(
@@ -81,6 +90,52 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         return self.info.get("matter") == "cold"
 
     @property
+    def has_cold(self) -> bool:
+        """Whether the model can give `cold`."""
+        return self.is_cold or self.cold_part is not None or self._is_massless
+
+    @property
+    def cold(self) -> "PowerSpectrum":
+        """The spectrum of baryons and dark matter, of their own contrast as in CAMB.
+
+        It has the same parameters and calls. sigma_8 stays that of all matter.
+        """
+        if self.is_cold and self.info.get("mean_density") == "total":
+            raise ValueError(
+                "This spectrum is relative to the density of all matter. For that of the cold "
+                'matter\'s own contrast, use jaxemu.load("mira-titan").cold.'
+            )
+        if self.is_cold or self._is_massless:
+            return self
+        if self.cold_part is None:
+            raise ValueError(
+                'This model has only the spectrum of all matter. Fit one with matter="cold".'
+            )
+        if self not in _COLD:
+            terms = (*self.terms, self.cold_part)
+            _COLD[self] = dataclasses.replace(
+                self, terms=terms, info=Info(self.info, matter="cold")
+            )
+        return _COLD[self]
+
+    @property
+    def _is_massless(self) -> bool:
+        held = self.parameters.held
+        return any(held.get(name) == 0 for name in ("omega_nu", "Omega_nu", "m_nu"))
+
+    def with_simulator_error(self) -> "PowerSpectrum":
+        """The same values, with an error that also holds that of the simulations or of HMcode.
+
+        It says how far another N-body suite would lie. It does not cover the model of feedback.
+        """
+        if self.simulator_error is None:
+            raise ValueError(
+                'This model has no estimate of its simulator\'s error; "goku", "mira-titan" and '
+                '"camb" have. An `inference.Discrepancy` can allow for one in a likelihood.'
+            )
+        return dataclasses.replace(self, source_error=self.simulator_error)
+
+    @property
     def emulator(self) -> Emulator:
         """The `Emulator` on the training grid, with its runs, for validation."""
         if self.engine is None:
@@ -93,9 +148,11 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
     @property
     def baryon_factor(self) -> BaryonFactor:
         """The feedback alone: call `pk.baryon_factor(params, k, z)`, or pass it to `times`."""
-        if not (terms := tuple(term for term in self.terms if term.role == "baryons")):
-            raise ValueError('This model has no baryonic feedback; "camb" has.')
-        return BaryonFactor(self.parameters, terms, tails=self.tails, info=self.info)
+        if terms := tuple(term for term in self.terms if term.role == "baryons"):
+            return BaryonFactor(self.parameters, terms, tails=self.tails, info=self.info)
+        if self.feedback_part is None:
+            raise ValueError('This model has no baryonic feedback; "camb" and "goku" have.')
+        return dataclasses.replace(self.feedback_part, tails=self.tails)
 
     def linear(
         self, params: Parameters, k: ArrayLike, z: ArrayLike, units: str = "1/Mpc"
@@ -107,8 +164,9 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         """The same model without feedback or other factors, and without their parameters."""
         space = Space({n: r for n, r in self.space.limits.items() if n not in self.factor_names})
         parameters = self.parameters.with_space(space)
+        terms = tuple(term for term in self.terms if term.role != "baryons")
         return dataclasses.replace(
-            self, parameters=parameters, terms=self.terms[:1], factors=(), factor_names=()
+            self, parameters=parameters, terms=terms, factors=(), factor_names=()
         )
 
     def times(
@@ -119,7 +177,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
         """This spectrum multiplied by a factor; `linear` stays as it is.
 
         Args:
-            factor: `jaxemu.load("camb").baryon_factor`, which adds log10_T_agn and narrows the
+            factor: The `baryon_factor` of "camb" or "goku", which adds log10_T_agn and narrows the
                 domain to its own. Or a positive JAX function `factor(params, k, z)` of one
                 cosmology's named parameters, k in 1/Mpc of shape (1 or nz, nk), and z of shape
                 (nz, 1); the product can then not be saved.
@@ -157,7 +215,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
 
     def terms_for(self, linear: bool) -> tuple[Term, ...]:
         if linear and self.linear_part is not None:
-            return (self.linear_part,)
+            return (self.linear_part, *(term for term in self.terms if term.role == "cold"))
         return super().terms_for(linear)
 
     def spare_names(self, linear: bool) -> tuple[str, ...]:

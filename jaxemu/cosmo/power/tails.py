@@ -19,8 +19,8 @@ a set of runs, so these residuals are known for any model's range.
 The error bar at a distance from the edge covers every run up to that distance, and so never
 shrinks. It is split into smooth modes, shaped like the residuals' principal components.
 
-The guide lacks the clustering of dark energy, which is strong only where w_0 + w_a nears zero. Runs
-from that region count only for cosmologies that are also in it.
+The guide is poorer far from the observed cosmology, and where w_0 + w_a nears zero, since it lacks
+the clustering of dark energy. Such *remote* runs count only for cosmologies that are remote too.
 """
 
 from functools import cache, lru_cache
@@ -35,9 +35,10 @@ from jaxemu.core.model import Fitted
 from jaxemu.core.prediction import Prediction, in_quadrature
 from jaxemu.core.space import Space
 from jaxemu.core.stored import decode
-from jaxemu.cosmo.approximate import sigma
+from jaxemu.cosmo.approximate import PIVOT, sigma
 from jaxemu.cosmo.background import MAX_REDSHIFT
 from jaxemu.cosmo.parameters import Cosmology
+from jaxemu.cosmo.quantities import LIMITS
 from jaxemu.emulator.surface import Surface, Values
 from jaxemu.numerics.spline import Spline
 
@@ -49,7 +50,15 @@ ERRORS_FILE = Path(__file__).with_name("tail_errors.npz")
 RESOLUTION = 2e-5  # the file holds D as integer multiples of this
 MODES = 3  # for each of k and z
 LARGEST_ERROR = 10.0  # in ln P; draws with a larger error would overflow float32
-EARLY_DARK_ENERGY = (-0.4, -0.1)  # the w_0 + w_a over which such runs are blended in
+# A cosmology begins to be remote at the first value of each pair, and is wholly so at the second.
+REMOTE = {
+    "w_early": [(-0.4, -0.1), (-2.8, -3.4)],
+    "w_pivot": [(-0.4, -0.2), (-1.8, -2.1)],
+    "sigma_8": [(0.55, 0.45), (1.1, 1.25)],
+    "Omega_m": [(0.125, 0.1), (0.67, 0.8)],
+    "omega_m": [(0.09, 0.08), (0.24, 0.27)],
+    "f_b": [(0.079, 0.065), (0.29, 0.35)],
+}
 
 # Tables run over ln(1 + distance / _NEAR), which is even close to an edge and logarithmic far away.
 _NEAR = 0.05
@@ -84,7 +93,21 @@ class Tails(Fitted, kind="tails"):
         nk = end[1].shape[1]
         rows = jnp.concatenate([jnp.broadcast_to(ln_k, (nz, nk)) for _, ln_k in (end, start)])
         both = guide(inputs, jnp.concatenate([end[0], start[0]]), rows)
-        return both[:nz] - both[nz:]
+        return both[:nz] - both[nz:] + _running(values, nonlinear, start[1], end[1])
+
+
+def _running(values: Values, nonlinear: bool, start: Array, end: Array) -> Array | float:
+    """What the running of the tilt, which the guide lacks, adds between two ln k.
+
+    Nonlinear growth erases most of it on small scales.
+    """
+    if isinstance(alpha_s := values.get("alpha_s", 0.0), float) and not alpha_s:
+        return 0.0
+    first, last = start - np.log(PIVOT), end - np.log(PIVOT)
+    # A constant running would dominate everything at the far ends of the tails.
+    last = first + soft_clip(last - first, [-5.0, 5.0], 1.0)
+    change = alpha_s / 2 * (last**2 - first**2)
+    return jnp.where(first > 0, 0.0, change) if nonlinear else change
 
 
 @cache
@@ -97,9 +120,17 @@ def shipped_tails() -> Tails:
 def _input(values: Values, name: str) -> Array:
     """One input of the guide. sigma_8 comes from fitting formulae if the model has only A_s."""
     if name == "sigma_8" and name not in values:
-        names = ("omega_m", "omega_b", "omega_nu", "h", "n_s", "A_s", "w_0", "w_a")
+        names = [name for name in LIMITS if name != "sigma_8"]
         return sigma(Cosmology(**{n: values[n] for n in names}), 8 / values["h"], wiggles=False)
     return values[name]
+
+
+def remoteness(values: Values) -> Array:
+    """0 for an ordinary cosmology, rising smoothly to 1 for one that is `REMOTE` in any way."""
+    quantities = jnp.stack([_input(values, name) for name in REMOTE], dtype=float)
+    first, last = np.array(list(REMOTE.values())).T.astype(quantities.dtype)
+    ramps = jnp.clip((quantities[None] - first) / (last - first), 0, 1)
+    return 1 - jnp.prod(jnp.cos(jnp.pi / 2 * ramps) ** 2)
 
 
 def soft_clip(x: Array, limits: list[float], reach: float) -> Array:
@@ -116,16 +147,14 @@ def extrapolation_error(
     limits: tuple[Limits, Limits],
     time: Float[Array, " nz"],
     ln_k: Float[Array, "#nz nk"],
-    w_early: ArrayLike,
+    remote: ArrayLike,
 ) -> Prediction:
     """The error of ln P at ln(1 + z) and ln k, for a term that was trained within `limits` of them.
 
     `kind` is "linear", "gravity", "baryons" for the feedback's factor, or "hydro" for a nonlinear
-    spectrum that may hold feedback itself. k is in 1/Mpc, and `w_early` is w_0 + w_a.
+    spectrum that may hold feedback itself. k is in 1/Mpc, and `remote` is the `remoteness`.
     """
     times, wavenumbers, distances = _splines()
-    first, last = EARLY_DARK_ENERGY
-    early = jnp.sin(jnp.pi / 2 * jnp.clip((w_early - first) / (last - first), 0, 1)) ** 2
     time_gap, later = _beyond(time, limits[_TIME])
     k_gap, higher = _beyond(ln_k, limits[_LN_K])
 
@@ -134,12 +163,12 @@ def extrapolation_error(
     rows = distances.blend(table.mT, time_gap)
     rows = jnp.where(later[None, :, None], rows[1], rows[0])
     inner_k = jnp.clip(jnp.clip(ln_k, *limits[_LN_K]), *wavenumbers.nodes[[0, -1]])
-    in_time = _modes(wavenumbers(rows, inner_k), time_gap[:, None] > 0, early)
+    in_time = _modes(wavenumbers(rows, inner_k), time_gap[:, None] > 0, remote)
 
     table = jnp.asarray(_table(kind, _LN_K, limits[_LN_K]))
     rows = times.blend(table, jnp.minimum(time, times.nodes[-1]))
     sides = distances(rows, k_gap)
-    in_k = _modes(jnp.where(higher[None], sides[1], sides[0]), k_gap > 0, early)
+    in_k = _modes(jnp.where(higher[None], sides[1], sides[0]), k_gap > 0, remote)
 
     modes = jnp.concatenate([in_time, in_k])
     sources = ((("tails", kind, limits), len(modes)),)
@@ -154,22 +183,22 @@ def _beyond(x: Array, limits: Limits) -> tuple[Array, Array]:
 
 
 def _modes(
-    fields: Float[Array, "fields nz nk"], outside: Array, early: Array
+    fields: Float[Array, "fields nz nk"], outside: Array, remote: ArrayLike
 ) -> Float[Array, "modes nz nk"]:
     """The error's modes, from the `fields` of `_table` at each point."""
-    std = jnp.where(outside, (1 - early) * fields[0] + early * fields[1], 0.0)
+    std = jnp.where(outside, (1 - remote) * fields[0] + remote * fields[1], 0.0)
     shapes = fields[2:]
     return shapes * (std / in_quadrature(list(shapes)))[None]
 
 
 @cache
 def _camb_runs() -> dict[str, np.ndarray]:
-    """The nodes, each cosmology's w_0 + w_a, and for each kind D, of shape (runs, time, ln k).
+    """The nodes, which cosmologies are remote, and for each kind D, of shape (runs, time, ln k).
 
     A kind may have several spectra of each cosmology, which then repeat in the same order.
     """
     with np.load(ERRORS_FILE) as file:
-        labels = {name: file[name] for name in ("time", "ln_k", "w_early")}
+        labels = {name: file[name] for name in ("time", "ln_k", "is_remote")}
         runs = {name: RESOLUTION * file[name].cumsum(-1) for name in file if name not in labels}
     with_feedback = runs["gravity"][: len(runs["baryons"])] + runs["baryons"]
     return labels | runs | {"hydro": np.concatenate([runs["gravity"], with_feedback])}
@@ -184,8 +213,8 @@ def _splines() -> tuple[Spline, Spline, Spline]:
 def _table(kind: str, axis: int, limits: Limits) -> Float[np.ndarray, "2 fields other gaps"]:
     """The error against the distance below and above `limits` on one axis.
 
-    The fields are the standard deviation without the runs that have early dark energy, that with
-    them, and the shapes of the modes. The values serve as B-spline coefficients, so the curve rises
+    The fields are the standard deviation without the remote runs, that with them, and the shapes
+    of the modes. The values serve as B-spline coefficients, so the curve rises
     wherever they do.
     """
     from scipy.interpolate import make_interp_spline
@@ -201,10 +230,10 @@ def _table(kind: str, axis: int, limits: Limits) -> Float[np.ndarray, "2 fields 
     residuals = np.moveaxis(np.stack(sides, 1), 2 + axis, -1)  # (runs, 2, other, fine)
 
     kept = np.r_[0, _SUBSTEPS - 1 : len(fine) : _SUBSTEPS]
-    ordinary = np.resize(_camb_runs()["w_early"], len(residuals)) <= EARLY_DARK_ENERGY[0]
-    without_early = _covering_std(residuals[ordinary])
-    with_early = np.maximum(without_early, _covering_std(residuals))
-    stds = np.maximum.accumulate([without_early, with_early], -1)[..., kept] * (kept > 0)
+    ordinary = ~np.resize(_camb_runs()["is_remote"], len(residuals))
+    without_remote = _covering_std(residuals[ordinary])
+    with_remote = np.maximum(without_remote, _covering_std(residuals))
+    stds = np.maximum.accumulate([without_remote, with_remote], -1)[..., kept] * (kept > 0)
     return np.stack([*stds, *_mode_shapes(residuals[..., kept])], 1)
 
 

@@ -15,7 +15,14 @@ from jaxemu.core.propagation import propagated
 from jaxemu.core.space import Space
 from jaxemu.core.stored import Node, Stored
 from jaxemu.cosmo.power.parameters import PowerParameters
-from jaxemu.cosmo.power.tails import K_LIMITS, Z_LIMITS, Tails, extrapolation_error, soft_clip
+from jaxemu.cosmo.power.tails import (
+    K_LIMITS,
+    Z_LIMITS,
+    Tails,
+    extrapolation_error,
+    remoteness,
+    soft_clip,
+)
 from jaxemu.cosmo.quantities import Quantities
 from jaxemu.emulator.surface import Surface
 
@@ -45,8 +52,9 @@ class Query(NamedTuple):
 class Term(Stored, kind="power-term"):
     """ln P, or ln of a factor on P, as a surface in `time` = ln(1 + z) and ln k.
 
-    `role` is "nonlinear", "linear" or "baryons". The last is a factor on P. A term that came from
-    another model keeps that model's `domain`, in the standard names.
+    `role` is "nonlinear" or "linear" for P. For a factor it is "simulations" (over the nonlinear
+    term), "baryons", or "cold" (cold matter over all matter). A term that came from another model
+    keeps that model's `domain`, in the standard names.
     """
 
     surface: Surface
@@ -55,6 +63,11 @@ class Term(Stored, kind="power-term"):
     z_range: tuple[float, float] = eqx.field(static=True)
     units: str = eqx.field(static=True, default=UNITS[0])
     domain: Space | None = eqx.field(static=True, default=None)
+
+    @property
+    def is_factor(self) -> bool:
+        """Whether the term is a ratio of spectra, which has no units."""
+        return self.role not in ("nonlinear", "linear")
 
     def log(self, query: Query) -> Float[Array, "nz nk"]:
         """The term inside its range, and NaN outside."""
@@ -66,7 +79,7 @@ class Term(Stored, kind="power-term"):
         asked = self._coordinates(query)
         edge = self._coordinates(query, clipped=True)
         value = self.surface(query.values, *edge) + self._volume(query)
-        if self.role != "baryons":
+        if not self.is_factor:
             ln_h = jnp.log(query.values["h"]) if self.units == "h/Mpc" else 0.0
             start, end = ((time, ln_k + ln_h) for time, ln_k in (edge, asked))
             value += tails.change(query.values, self.role == "nonlinear", start, end)
@@ -88,8 +101,8 @@ class Term(Stored, kind="power-term"):
         time, ln_k = self._coordinates(query)
         time_limits = tuple(np.log1p(self.z_range).tolist())
         k_limits = tuple((np.log(self.k_range) + shift).tolist())
-        w_early = query.values["w_early"]
-        return extrapolation_error(kind, (time_limits, k_limits), time, ln_k + shift, w_early)
+        remote = remoteness(query.values)
+        return extrapolation_error(kind, (time_limits, k_limits), time, ln_k + shift, remote)
 
     def at(self, k: np.ndarray, z: np.ndarray, units: str) -> "Term":
         """A faster term for these points alone. An axis that leaves the range is not fixed."""
@@ -108,13 +121,15 @@ class Term(Stored, kind="power-term"):
 
     def _volume(self, query: Query) -> Any:
         """What ln P gains in going from the term's units to those of the query."""
-        return 0.0 if self.role == "baryons" else 3 * jnp.log(query.k_unit(self.units))
+        return 0.0 if self.is_factor else 3 * jnp.log(query.k_unit(self.units))
 
     def _guard(self, query: Query, k_range: Any, z_range: Any) -> Array:
         inside = within(query.k * query.k_unit(self.units), k_range)
         inside &= within(query.z, z_range)[:, None]
         if self.domain is not None:
-            inside &= self.domain.contains({name: query.values[name] for name in self.domain.names})
+            # `stack` tells a prior of these limits too.
+            theta = self.domain.stack({name: query.values[name] for name in self.domain.names})
+            inside &= self.domain.contains(theta)
         return jnp.where(inside, 1.0, jnp.nan)
 
 

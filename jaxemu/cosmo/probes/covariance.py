@@ -19,6 +19,7 @@ from jaxemu.cosmo.probes import hankel
 from jaxemu.cosmo.probes.halo_model import HaloTables
 from jaxemu.cosmo.probes.limber import LineOfSight, pair_products
 from jaxemu.cosmo.probes.tracers import Distributions, Planes
+from jaxemu.cosmo.quantities import by_meaning
 
 FULL_SKY_DEG2 = 41253.0
 MAX_ROWS = 10_000
@@ -68,9 +69,12 @@ def shear_covariance(
         spectrum: "halofit", or "halo-model" for the halo model's own P(k).
     """
     require_choice("spectrum", spectrum, ("halofit", "halo-model"))
-    formulae = FormulaOptions(neutrinos=not isinstance(params, Mapping) or "omega_nu" in params)
+    formulae = FormulaOptions()
     if isinstance(params, Mapping):
-        params = dataclasses.replace(Cosmology.of({"h": 0.7, **params}, True), omega_r=0.0)
+        stated = by_meaning(params)
+        formulae = FormulaOptions(neutrinos="omega_nu" in stated)
+        params = params if "h" in stated else {"h": 0.7, **params}
+        params = dataclasses.replace(Cosmology.of(params, spectrum=True), omega_r=0.0)
     cosmology = Cosmology.of(params, spectrum=True)
     area = checked("area_deg2", area_deg2, 1e-3, FULL_SKY_DEG2) * _SQUARE_DEGREE
     if area.ndim:

@@ -281,6 +281,9 @@ class ShearVector(Model):
         is_nuisance = name in shear.nuisance.names or shear._misnumbered(name) is not None
         return is_nuisance or shear.pk.parameters.accepts(name)
 
+    def stands_for(self, name: str) -> str:
+        return self.shear.pk.parameters.stands_for(name) or name
+
     def _flat(self, spectra: Float[Array, "*fields pairs ell"]) -> Float[Array, "*fields p"]:
         both = jnp.stack(_plus_and_minus(matmul(spectra, self.to_xi)), axis=-3)
         return jax.lax.collapse(both, -3)[..., self.keep]
