@@ -180,6 +180,8 @@ def _recorded(model: Any, info: Mapping[str, Any]) -> list[Finding] | None:
     scores = info.get("scores", {})
     if "nonlinear_10_fold" in scores:
         return verdict.recorded(scores["nonlinear_10_fold"], "its recorded 10-fold validation")
+    if "held_out" in scores:
+        return verdict.recorded(scores["held_out"], "its recorded test on held-out simulations")
     without_feedback = "gravity_only" in scores and "log10_T_agn" not in model.space.names
     if (own := scores.get("gravity_only" if without_feedback else "nonlinear")) is None:
         return None

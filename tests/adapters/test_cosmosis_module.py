@@ -58,7 +58,7 @@ def test_the_posterior_peaks_at_the_truth_and_is_zero_outside_the_domain():
         return 0
 
     fit = pipeline(after=[likelihood])
-    posterior = [fit.posterior([sigma_8])[0] for sigma_8 in (0.78, 0.8, 0.82, 1.4)]
+    posterior = [fit.posterior([sigma_8])[0] for sigma_8 in (0.78, 0.8, 0.82, 1.45)]
     assert np.argmax(posterior) == 1 and np.isfinite(posterior[:3]).all()
     assert posterior[3] == -np.inf
 
