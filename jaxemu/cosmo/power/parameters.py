@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import equinox as eqx
@@ -194,13 +195,12 @@ class PowerParameters(Stored, kind="power-parameters"):
     @property
     def _assumed(self) -> dict[str, float]:
         """The optional parameters that the model neither varies nor holds, with their values."""
-        own = {*self.free, *self.held}
-        return {name: OPTIONAL[name] for name in OPTIONAL if name in ASSUMED and name not in own}
+        return _assumed_and_own(self.space.names, self.fixed, self.names)[0]
 
     @property
     def _own(self) -> dict[str, str]:
         """The model's own name for each standard parameter that it has."""
-        return by_meaning([*self.space.names, *dict(self.fixed), *self._assumed], dict(self.names))
+        return _assumed_and_own(self.space.names, self.fixed, self.names)[1]
 
     def _known(self, given: Mapping[str, Any], spare: Collection[str]) -> Quantities:
         """All that follows from the `given` values, the held ones and the defaults."""
@@ -320,6 +320,17 @@ class PowerParameters(Stored, kind="power-parameters"):
         if (limits := LIMITS.get(standard)) and not limits.plus:
             range_guard(name, float(value), (limits.low, limits.high), advice=limits.hint)
         return float(value)
+
+
+@lru_cache(maxsize=64)  # a call with named parameters asks once for each name
+def _assumed_and_own(
+    free: tuple[str, ...], fixed: tuple[tuple[str, Any], ...], names: tuple[tuple[str, str], ...]
+) -> tuple[dict[str, float], dict[str, str]]:
+    """`PowerParameters._assumed` and `_own`, from its static fields."""
+    stated = [*free, *dict(fixed)]
+    meanings = by_meaning(stated, dict(names))
+    assumed = {n: value for n, value in OPTIONAL.items() if n in ASSUMED and n not in meanings}
+    return assumed, by_meaning([*stated, *assumed], dict(names))
 
 
 def _is_amplitude(name: str) -> bool:

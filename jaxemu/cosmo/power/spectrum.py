@@ -25,7 +25,7 @@ from jaxemu.emulator.emulator import Emulator
 from jaxemu.emulator.surface import Surface
 from jaxemu.numerics.spline import Spline
 
-# A loop over `pk.cold(...)` must meet one object, whose arrays then stay on the device.
+# Each spectrum's `cold` is kept, so that calling it in a loop does not copy its arrays again.
 _COLD: "WeakKeyDictionary[PowerSpectrum, PowerSpectrum]" = WeakKeyDictionary()
 
 
@@ -42,7 +42,7 @@ class PowerSpectrum(PowerFunction, kind="power-spectrum"):
     linear_part: Term | None = None
     # The parameters that only feedback or a user's factor depends on
     factor_names: tuple[str, ...] = eqx.field(static=True, default=())
-    # These three wait until `cold`, `baryon_factor` or `with_simulator_error` asks for them.
+    # Only `cold`, `baryon_factor` and `with_simulator_error` use these three.
     cold_part: Term | None = None
     feedback_part: BaryonFactor | None = None
     simulator_error: SimulatorError | None = None
